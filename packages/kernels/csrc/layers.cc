@@ -1,0 +1,5 @@
+#include <pybind11/pybind11.h>
+
+namespace treadle {
+void bind_layers(pybind11::module_&) {}
+}  // namespace treadle

@@ -5,12 +5,13 @@ wants kept; `backward` gets all of those back after its other arguments.
 """
 
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from treadle.kernels.attention import portable
+from treadle.kernels import native
+from treadle.kernels.attention import cpu, portable
 from treadle.kernels.attention.segments import Scoring, Segments
 
 __all__ = ["Segments", "attention"]
@@ -43,11 +44,36 @@ def attention(
         `[queries, heads, dv]`, contiguous.
     """
     scoring = Scoring(scale, window, softcap)
-    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-        out: Tensor = _Attention.apply(portable, q, k, v, segments, scoring)
-    else:
-        out = portable.forward(q, k, v, segments, scoring)[0]
-    return out
+    _check(q, k, v, segments, scoring)
+    q, k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v))
+    differentiable = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    path = _choose(q)
+    if differentiable:
+        return cast(Tensor, _Attention.apply(path, q, k, v, segments, scoring))
+    return cast(Tensor, path.forward(q, k, v, segments, scoring)[0])
+
+
+def _check(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scoring: Scoring) -> None:
+    """The kernels take raw addresses, so nothing after this would notice a mismatch."""
+    (_, heads, d), (rows, kv_heads, _) = q.shape, v.shape
+    if k.shape != (rows, kv_heads, d) or not 0 < kv_heads <= heads or heads % kv_heads:
+        raise ValueError(f"The shapes of q, k and v do not match: {q.shape}, {k.shape} and {v.shape}.")
+    if not q.dtype == k.dtype == v.dtype:
+        raise ValueError(f"q, k and v need one dtype, not {q.dtype}, {k.dtype} and {v.dtype}.")
+    if not q.device == k.device == v.device == segments.keys.device:
+        raise ValueError("q, k, v and the segments must be on one device.")
+    if (scoring.window is not None and scoring.window < 1) or (
+        scoring.softcap is not None and scoring.softcap <= 0
+    ):
+        raise ValueError(
+            f"window and softcap must be positive or None, not {scoring.window} and {scoring.softcap}."
+        )
+
+
+def _choose(q: Tensor) -> ModuleType:
+    if q.is_cpu and q.numel() and q.dtype in (torch.float32, torch.bfloat16) and native.extension():
+        return cpu
+    return portable
 
 
 class _Attention(torch.autograd.Function):

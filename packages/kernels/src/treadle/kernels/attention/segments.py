@@ -32,6 +32,8 @@ class Segments:
         for indices in (self.query_offsets, self.key_offsets, self.keys):
             if indices.dtype != torch.int32 or indices.dim() != 1 or not indices.is_contiguous():
                 raise ValueError("Offsets and keys must be contiguous int32 vectors.")
+            if indices.device != self.keys.device:
+                raise ValueError("Offsets and keys must be on one device.")
         if self.query_offsets.shape != self.key_offsets.shape or not len(self.key_offsets):
             raise ValueError("query_offsets and key_offsets each need one entry a segment, and one more.")
 

@@ -1,0 +1,168 @@
+// What both passes of attention do on each thread. A worker stacks the query heads of one KV head as the rows
+// of a matrix, and scores each block of keys against them. The keys lie in the vector lanes, so that the few
+// rows of a decode step waste none.
+#pragma once
+
+#include <array>
+#include <cmath>
+#include <memory>
+
+#include "attention_plan.h"
+#include "matmul.h"
+
+namespace treadle::attention {
+
+constexpr int kChunkRows = 384;  // rows that share one gathering of a block; they stay in the L2 cache
+constexpr int kBandRows = 48;    // rows whose scores exist at once
+constexpr int kAhead = 16;       // keys between a prefetch and its use
+
+using Layout = std::array<int64_t, 3>;  // address, token stride and head stride
+
+template <class T>
+struct Heads {
+  Layout layout;
+  T* operator()(int64_t token, int64_t head) const {
+    return reinterpret_cast<T*>(layout[0]) + token * layout[1] + head * layout[2];
+  }
+};
+
+struct Problem {
+  const Plan& plan;
+  Layout q, k, v, out, lse;
+  int kv_heads, group, d, dv;
+  float scale;
+  int window;
+  float softcap;  // 0 for none
+  bool bfloat16;
+  int threads;
+
+  int queries() const { return plan.positions.size(); }
+  int chunk_queries(int multiple) const {  // evenly, in a number of chunks that `multiple` divides
+    int chunks = divide_up(queries(), divide_up(kChunkRows, group));
+    return divide_up(queries(), divide_up(chunks, multiple) * multiple);
+  }
+};
+
+// Rows of an odd number of cache lines, so that a column does not fall into a few cache sets.
+struct Scratch : Matrix<float> {
+  struct alignas(kCacheLine) Line {
+    float values[kCacheLine / sizeof(float)];
+  };
+  std::unique_ptr<Line[]> lines;
+
+  Scratch(int rows, int columns) {
+    int64_t count = divide_up(columns * sizeof(float), kCacheLine) | 1;
+    lines.reset(new Line[rows * count]);
+    data = reinterpret_cast<float*>(lines.get());
+    stride = count * kCacheLine / sizeof(float);
+  }
+  void clear(int rows) { std::fill_n(data, rows * stride, 0.f); }
+};
+
+// Calls `visit(column, count)` for each vector of a row.
+template <class Visit>
+inline void along(int columns, Visit visit) {
+  int column = 0;
+  for (; column + kLanes <= columns; column += kLanes) visit(column, std::integral_constant<int, kLanes>{});
+  if (column < columns) visit(column, columns - column);
+}
+
+template <class T>
+inline void read_row(const T* from, float* to, int columns, float factor = 1) {
+  along(columns, [&](int j, auto count) { store(to + j, load(from + j, count) * factor); });
+}
+
+template <class T>
+inline void write_row(const float* from, T* to, int columns, float factor) {
+  along(columns, [&](int j, auto count) { store(to + j, load(from + j) * factor, count); });
+}
+
+inline void add_row(const float* from, float* to, int columns) {
+  along(columns, [&](int j, auto count) { store(to + j, load(to + j, count) + load(from + j), count); });
+}
+
+template <int... Lane>
+constexpr Vec lane_numbers(std::integer_sequence<int, Lane...>) {
+  return Vec{float(Lane)...};
+}
+
+inline float largest(Vec v) {
+  float lanes[kLanes];
+  store(lanes, v);
+  for (int half = kLanes / 2; half; half /= 2)
+    for (int i = 0; i < half; ++i) lanes[i] = std::max(lanes[i], lanes[i + half]);
+  return lanes[0];
+}
+
+template <class T>
+struct Worker : Problem {
+  int capacity;                 // rows
+  int kv_head = 0, first = 0, end = 0;  // the chunk: queries first:end
+  Scratch stacked{capacity, d}, keys_across{d, kBlockKeys}, scores{band_queries() * group, kBlockKeys};
+
+  Worker(const Problem& problem, int chunk) : Problem(problem), capacity(chunk * group) {}
+  int band_queries() const { return divide_up(kBandRows, group); }
+
+  // Calls `visit(row, query, head)` for each row of the chunk.
+  template <class Visit>
+  void each_row(Visit visit) const {
+    for (int query = first, row = 0; query < end; ++query)
+      for (int member = 0; member < group; ++member) visit(row++, query, kv_head * group + member);
+  }
+
+  void start(int head, int first_query) {
+    kv_head = head, first = first_query, end = std::min(first + capacity / group, queries());
+    each_row([&](int row, int query, int head) { read_row(Heads<T>{q}(query, head), stacked[row], d, scale); });
+  }
+
+  // The i-th key's row of k or v. The rows lie anywhere, so the hardware cannot foresee the next.
+  auto gather(const Layout& layout, int columns, const Block& block) const {
+    const int* rows = plan.rows.data() + block.first_key;
+    int last = plan.rows.size() - block.first_key - 1;
+    return [=, heads = Heads<T>{layout}, head = kv_head](int i) {
+      const T* ahead = heads(rows[std::min(i + kAhead, last)], head);
+      for (int j = 0; j < columns; j += kCacheLine / sizeof(T)) __builtin_prefetch(ahead + j);
+      return heads(rows[i], head);
+    };
+  }
+
+  // Calls `visit(block, keys)` for each block that the chunk sees, with those keys in `keys_across`.
+  template <class Visit>
+  void each_block(Visit visit) {
+    for (Block block : plan.blocks) {
+      block.first_query = std::max(block.first_query, first), block.end_query = std::min(block.end_query, end);
+      block.keys = plan.reach(block, block.first_query, block.end_query, window);
+      if (!block.keys) continue;
+      transpose(gather(k, d, block), block.keys, d, keys_across);
+      visit(block);
+    }
+  }
+
+  // Calls `visit(row, rows, keys)` for each band that sees the block, with `scores` capped and masked.
+  template <class Visit>
+  void each_band(const Block& block, Visit visit) {
+    for (int query = block.first_query; query < block.end_query; query += band_queries()) {
+      int count = std::min(band_queries(), block.end_query - query);
+      int row = (query - first) * group, keys = plan.reach(block, query, query + count, window);
+      if (!keys) continue;
+      multiply(stacked.from(row), keys_across, scores, count * group, d, keys, Into::kReplace);
+      for (int i = 0; i < count; ++i) cap_and_mask(scores.from(i * group), keys, plan.seen(block, query + i, window));
+      visit(row, count * group, keys);
+    }
+  }
+
+  void cap_and_mask(Matrix<float> rows, int keys, std::pair<int, int> seen) const {
+    if (!softcap && seen.first == 0 && seen.second >= divide_up(keys, kLanes) * kLanes) return;
+    for (int j = 0; j < keys; j += kLanes) {
+      Vec index = lane_numbers(std::make_integer_sequence<int, kLanes>{}) + float(j);
+      auto visible = (index >= float(seen.first)) & (index < float(seen.second));
+      for (int i = 0; i < group; ++i) {
+        Vec score = load(rows[i] + j);
+        if (softcap) score = softcap * tanh(score * (1 / softcap));
+        store(rows[i] + j, visible ? score : splat(-INFINITY));
+      }
+    }
+  }
+};
+
+}  // namespace treadle::attention

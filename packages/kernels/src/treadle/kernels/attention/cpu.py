@@ -1,0 +1,64 @@
+"""Attention on the CPU, through the C++ extension."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.kernels import native
+from treadle.kernels.attention.segments import Scoring, Segments
+
+MAX_PARTS = 8  # each part of the backward pass has its own copy of dk and dv
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scoring: Scoring) -> tuple[Tensor, ...]:
+    queries, heads, _ = q.shape
+    out = q.new_empty(queries, heads, v.shape[2])
+    lse = q.new_empty(queries, heads, dtype=torch.float32)
+    _problem(q, k, v, out, lse, segments, scoring).forward()
+    return out, lse
+
+
+def backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scoring: Scoring, *results: Tensor
+) -> tuple[Tensor, ...]:
+    out, lse = results
+    rows, kv_heads, _ = k.shape
+    threads = torch.get_num_threads()
+    parts = min(
+        threads // math.gcd(threads, kv_heads), MAX_PARTS
+    )  # so that the threads share the work evenly
+    grad, dq = grad.contiguous(), q.new_empty(q.shape)
+    dk, dv = (x.new_zeros(rows, parts * kv_heads, x.shape[2], dtype=torch.float32) for x in (k, v))
+    _problem(q, k, v, out, lse, segments, scoring).backward(*map(_layout, (grad, dq, dk, dv)), parts)
+    return dq, *(x.unflatten(1, (parts, kv_heads)).sum(1) for x in (dk, dv))
+
+
+def _problem(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, segments: Segments, scoring: Scoring
+) -> Any:
+    extension = native.extension()
+    assert extension is not None
+    plan = segments.plans.get(extension)
+    if plan is None:
+        offsets = segments.query_offsets.data_ptr(), segments.key_offsets.data_ptr()
+        count, keys = len(segments.key_offsets) - 1, segments.keys
+        plan = segments.plans[extension] = extension.AttentionPlan(
+            *offsets, count, keys.data_ptr(), len(keys)
+        )
+    (queries, heads, d), (rows, kv_heads, dv) = q.shape, v.shape
+    if queries != plan.queries or rows < plan.rows_needed:
+        raise ValueError(
+            f"The segments need {plan.queries} queries and {plan.rows_needed} rows of keys, not {queries} and {rows}."
+        )
+    window = min(scoring.window or 2**31, 2**31 - 1)
+    return extension.Attention(
+        plan, *map(_layout, (q, k, v, out, lse)), kv_heads, heads // kv_heads, d, dv,
+        scoring.scale, window, scoring.softcap or 0.0, q.dtype == torch.bfloat16, torch.get_num_threads(),
+    )  # fmt: skip
+
+
+def _layout(x: Tensor) -> tuple[int, int, int]:
+    strides = x.stride()
+    return x.data_ptr(), strides[0], strides[1]

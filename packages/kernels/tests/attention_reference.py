@@ -65,7 +65,7 @@ class Case:
         inputs = [x.requires_grad_(grad) for x in self.inputs(dtype, device)]
         exact = [x.detach().double().requires_grad_(grad) for x in inputs]
         out, expected = attend(*inputs, self.segments(device), **self.options), self.reference(*exact)
-        assert out.dtype == dtype and out.is_contiguous()
+        assert (out.dtype, out.is_contiguous()) == (dtype, True)
         pairs = [(out, expected)]
         if grad:
             seed = torch.randn_like(expected).to(dtype)

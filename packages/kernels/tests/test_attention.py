@@ -101,7 +101,7 @@ def test_no_segments_give_no_output_and_zero_gradients(implementation: str) -> N
 
 @pytest.mark.parametrize(("key_counts", "query_counts"), [([2], [3]), ([2], [0]), ([5], [1]), ([1, 1], [1])])
 def test_impossible_counts_are_refused(key_counts: list[int], query_counts: list[int]) -> None:
-    with pytest.raises(ValueError):
+    with pytest.raises(ValueError, match=r"keys|zip"):
         Segments.from_counts(torch.arange(4), key_counts, query_counts, "cpu")
 
 
@@ -129,5 +129,5 @@ def test_mismatched_arguments_are_refused() -> None:
 def test_the_extension_refuses_indices_outside_its_tensors(indices: tuple[list[int], ...]) -> None:
     query_offsets, key_offsets, keys = (torch.tensor(x, dtype=torch.int32) for x in indices)
     segments, kv = Segments(query_offsets, key_offsets, keys, 3, 3), torch.zeros(4, 1, 8)
-    with pytest.raises(ValueError):
+    with pytest.raises(ValueError, match="key"):
         attention(torch.zeros(2, 1, 8), kv, kv, segments, scale=1.0)

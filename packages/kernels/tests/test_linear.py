@@ -14,7 +14,7 @@ each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], i
 def check(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     expected = x.double() @ weight.to(x.dtype).double().T + (0 if bias is None else bias.to(x.dtype).double())
     tolerance = 1e-4 if x.dtype == torch.float32 else 2e-2
-    assert y.dtype == x.dtype and y.is_contiguous()
+    assert (y.dtype, y.is_contiguous()) == (x.dtype, True)
     torch.testing.assert_close(y.double(), expected, atol=tolerance, rtol=tolerance)
 
 

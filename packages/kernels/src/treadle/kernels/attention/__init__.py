@@ -4,6 +4,9 @@ An implementation is a module with two functions. `forward` returns the output, 
 wants kept; `backward` gets all of those back after its other arguments.
 """
 
+import functools
+import importlib
+import importlib.util
 from types import ModuleType
 from typing import Any, cast
 
@@ -11,7 +14,7 @@ import torch
 from torch import Tensor
 
 from treadle.kernels import native
-from treadle.kernels.attention import cpu, portable
+from treadle.kernels.attention import cpu, portable, varlen
 from treadle.kernels.attention.segments import Scoring, Segments
 
 __all__ = ["Segments", "attention"]
@@ -47,7 +50,7 @@ def attention(
     _check(q, k, v, segments, scoring)
     q, k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v))
     differentiable = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-    path = _choose(q)
+    path = _choose(q, v, segments, scoring, differentiable)
     if differentiable:
         return cast(Tensor, _Attention.apply(path, q, k, v, segments, scoring))
     return cast(Tensor, path.forward(q, k, v, segments, scoring)[0])
@@ -70,10 +73,25 @@ def _check(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scoring: Scoring
         )
 
 
-def _choose(q: Tensor) -> ModuleType:
-    if q.is_cpu and q.numel() and q.dtype in (torch.float32, torch.bfloat16) and native.extension():
+def _choose(q: Tensor, v: Tensor, segments: Segments, scoring: Scoring, differentiable: bool) -> ModuleType:
+    if not q.numel():
+        return portable
+    if q.is_cuda:
+        if segments.max_queries == 1 and not differentiable and q.dtype != torch.float64 and _has_triton():
+            return importlib.import_module(f"{__name__}.decode_triton")
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "A CUDA graph can hold attention only for a decode step, and that needs triton."
+            )
+        return varlen if varlen.supports(q, v, scoring) else portable
+    if q.is_cpu and q.dtype in (torch.float32, torch.bfloat16) and native.extension():
         return cpu
     return portable
+
+
+@functools.cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
 
 
 class _Attention(torch.autograd.Function):

@@ -49,13 +49,12 @@ def _problem(
         )
     (queries, heads, d), (rows, kv_heads, dv) = q.shape, v.shape
     if queries != plan.queries or rows < plan.rows_needed:
-        raise ValueError(
-            f"The segments need {plan.queries} queries and {plan.rows_needed} rows of keys, not {queries} and {rows}."
-        )
-    window = min(scoring.window or 2**31, 2**31 - 1)
+        needs = f"{plan.queries} queries and {plan.rows_needed} rows of keys"
+        raise ValueError(f"The segments need {needs}, not {queries} and {rows}.")
+    bfloat16, threads = q.dtype == torch.bfloat16, torch.get_num_threads()
     return extension.Attention(
         plan, *map(_layout, (q, k, v, out, lse)), kv_heads, heads // kv_heads, d, dv,
-        scoring.scale, window, scoring.softcap or 0.0, q.dtype == torch.bfloat16, torch.get_num_threads(),
+        scoring.scale, scoring.reach, scoring.softcap or 0.0, bfloat16, threads,
     )  # fmt: skip
 
 

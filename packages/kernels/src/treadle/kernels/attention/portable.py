@@ -13,7 +13,7 @@ BLOCK = 128  # queries; the scores in memory are [heads, BLOCK, keys]
 
 def forward(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scoring: Scoring) -> tuple[Tensor, ...]:
     out = q.new_empty(*q.shape[:2], v.shape[2])
-    for queries, rows in _blocks(segments, scoring.window):
+    for queries, rows in _blocks(segments, scoring.reach):
         out[queries] = _attend(_widen(q[queries]), _widen(k[rows]), _widen(v[rows]), scoring)
     return (out,)
 
@@ -22,7 +22,7 @@ def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scoring: Scoring, *_: Tensor
 ) -> tuple[Tensor, ...]:
     dq, dk, dv = (_widen(torch.zeros_like(x)) for x in (q, k, v))
-    for queries, rows in _blocks(segments, scoring.window):
+    for queries, rows in _blocks(segments, scoring.reach):
         block_q, block_k, block_v = (
             _widen(x).requires_grad_() for x in (q.detach()[queries], k[rows], v[rows])
         )
@@ -34,23 +34,21 @@ def backward(
     return dq, dk, dv
 
 
-def _blocks(segments: Segments, window: int | None) -> Iterator[tuple[slice, Tensor]]:
+def _blocks(segments: Segments, window: int) -> Iterator[tuple[slice, Tensor]]:
     """Runs of queries, each with the rows of the keys that it sees, the last of which are its own."""
-    if "offsets" not in segments.plans:
-        segments.plans["offsets"] = segments.query_offsets.tolist(), segments.key_offsets.tolist()
-    query_spans, key_spans = map(itertools.pairwise, segments.plans["offsets"])
+    query_spans, key_spans = map(itertools.pairwise, segments.host_offsets())
     for (query_start, query_end), (key_start, key_end) in zip(query_spans, key_spans, strict=True):
         shift = key_end - query_end  # from a query to its own key
         for start in range(query_start, query_end, BLOCK):
             end = min(start + BLOCK, query_end)
-            first = key_start if window is None else max(key_start, start + shift - window + 1)
+            first = max(key_start, start + shift - window + 1)
             yield slice(start, end), segments.keys[first : end + shift]
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
     positions = torch.arange(len(k), device=q.device)
     distance = positions[-len(q) :, None] - positions
-    hidden = (distance < 0) | (distance >= (scoring.window or len(k)))
+    hidden = (distance < 0) | (distance >= scoring.reach)
     with torch.autocast(q.device.type, enabled=False):
         scores = torch.einsum("qhgd,khd->hgqk", q.unflatten(1, (k.shape[1], -1)) * scoring.scale, k)
         if scoring.softcap is not None:

@@ -49,7 +49,17 @@ class Segments:
         offsets = [[0, *itertools.accumulate(counts)] for counts in (query_counts, key_counts)]
         query_offsets, key_offsets = torch.tensor(offsets, dtype=torch.int32, device=device)
         keys = keys.to(device, torch.int32).contiguous()
-        return cls(query_offsets, key_offsets, keys, max(query_counts, default=0), max(key_counts, default=0))
+        longest = max(query_counts, default=0), max(key_counts, default=0)
+        segments = cls(query_offsets, key_offsets, keys, *longest)
+        segments.plans["offsets"] = offsets
+        return segments
+
+    def host_offsets(self) -> list[list[int]]:
+        """The query and key offsets. It waits for the device once at most, and never after `from_counts`."""
+        if "offsets" not in self.plans:
+            self.plans["offsets"] = [self.query_offsets.tolist(), self.key_offsets.tolist()]
+        offsets: list[list[int]] = self.plans["offsets"]
+        return offsets
 
 
 class Scoring(NamedTuple):
@@ -58,3 +68,8 @@ class Scoring(NamedTuple):
     scale: float
     window: int | None
     softcap: float | None
+
+    @property
+    def reach(self) -> int:
+        """The window as an int32, which is as long as any sequence when there is none."""
+        return min(self.window or 2**31, 2**31 - 1)

@@ -1,0 +1,288 @@
+"""`DataProto`, the only batch type."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
+
+Column = Tensor | np.ndarray  # a row field: a tensor, or an array of Python objects
+Rows = int | slice | Sequence[int] | Tensor | np.ndarray
+
+
+class DataProto:
+    """Rows of tokens, never padded.
+
+    A *token field* has an entry for each token, and may have trailing dimensions. All rows' entries
+    lie in one flat tensor, cut by `offsets`. A *row field* has one value a row: numbers are a
+    tensor, anything else an array of objects.
+
+        batch["reward"]       a row field, or a token field as a jagged tensor
+        batch[[2, 0]]         those rows: an index, a slice, indices or a mask
+        batch.flat("logp")    a token field's flat values
+        batch.padded("logp")  the same as `[rows, tokens]`
+    """
+
+    def __init__(
+        self,
+        offsets: Tensor,
+        token_fields: Mapping[str, Tensor] | None = None,
+        row_fields: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.offsets = offsets  # [rows + 1], from 0
+        self.token_fields: dict[str, Tensor] = {}
+        self.row_fields: dict[str, Column] = {}
+        for name, values in (token_fields or {}).items():
+            self.set_flat(name, values)
+        for name, values in (row_fields or {}).items():
+            self[name] = values
+
+    @classmethod
+    def from_lists(
+        cls, token_fields: Mapping[str, Sequence[Any]], row_fields: Mapping[str, Any] | None = None
+    ) -> DataProto:
+        """Builds a batch from a list or tensor for each row of each token field."""
+        first, *_ = token_fields
+        lengths = [len(row) for row in token_fields[first]]
+        flat = {}
+        for name, rows in token_fields.items():
+            if [len(row) for row in rows] != lengths:
+                raise ValueError(f"the rows of {name!r} and {first!r} have different lengths")
+            # An empty list has no type of its own, and would turn integers into floats.
+            filled = [row if isinstance(row, Tensor) else _tensor(row) for row in rows if len(row)]
+            flat[name] = torch.cat(filled) if filled else torch.empty(0, dtype=torch.long)
+        return cls(_offsets(torch.tensor(lengths, dtype=torch.long)), flat, row_fields)
+
+    @classmethod
+    def concat(cls, batches: Sequence[DataProto]) -> DataProto:
+        """The rows of all `batches`, which have the same fields unless they have no rows."""
+        batches = [batch for batch in batches if len(batch)] or batches[:1]
+        first = batches[0]
+        for batch in batches:
+            odd = batch.token_fields.keys() ^ first.token_fields.keys()
+            if odd := odd | (batch.row_fields.keys() ^ first.row_fields.keys()):
+                raise ValueError(f"only some of the batches have {sorted(odd)}")
+        return cls(
+            _offsets(torch.cat([batch.lengths for batch in batches])),
+            {name: torch.cat([batch.flat(name) for batch in batches]) for name in first.token_fields},
+            {name: _join([batch.row_fields[name] for batch in batches]) for name in first.row_fields},
+        )
+
+    @property
+    def lengths(self) -> Tensor:
+        return self.offsets.diff()
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.token_fields or name in self.row_fields
+
+    def __repr__(self) -> str:
+        fields = f"token_fields={list(self.token_fields)}, row_fields={list(self.row_fields)}"
+        return f"DataProto(rows={len(self)}, tokens={int(self.offsets[-1])}, {fields})"
+
+    # Fields
+
+    @overload
+    def __getitem__(self, key: str) -> Any: ...  # type: ignore[overload-overlap]
+    @overload
+    def __getitem__(self, key: Rows) -> DataProto: ...
+    def __getitem__(self, key: str | Rows) -> Any:
+        if not isinstance(key, str):
+            return self._take(key)
+        if key in self.row_fields:
+            return self.row_fields[key]
+        # Without `max_seqlen`, padding a jagged tensor asks for rows x all tokens.
+        return torch.nested.nested_tensor_from_jagged(
+            self.flat(key), self.offsets, max_seqlen=_longest(self.lengths)
+        )
+
+    def __setitem__(self, name: str, values: Any) -> None:
+        """Sets a token field from a jagged tensor, or else a row field."""
+        if isinstance(values, Tensor) and values.is_nested:
+            if not torch.equal(values.offsets(), self.offsets):  # type: ignore[attr-defined]
+                raise ValueError(f"the rows of {name!r} do not have the batch's lengths")
+            self.set_flat(name, values.values())
+            return
+        if len(values) != len(self):
+            raise ValueError(f"{name!r} has {len(values)} values for {len(self)} rows")
+        self.token_fields.pop(name, None)
+        self.row_fields[name] = _column(values)
+
+    def flat(self, name: str) -> Tensor:
+        """A token field of all rows, end to end."""
+        if name not in self.token_fields:
+            raise KeyError(f"no token field {name!r} in {self}")
+        return self.token_fields[name]
+
+    def set_flat(self, name: str, values: Tensor) -> None:
+        if len(values) != self.offsets[-1]:
+            raise ValueError(f"{name!r} has {len(values)} values for {int(self.offsets[-1])} tokens")
+        self.row_fields.pop(name, None)
+        self.token_fields[name] = values
+
+    def select(self, *names: str) -> DataProto:
+        """The same rows with only these fields."""
+        rows = {name: self.row_fields[name] for name in names if name in self.row_fields}
+        return DataProto(self.offsets, {name: self.flat(name) for name in names if name not in rows}, rows)
+
+    def where(self, mask: str) -> DataProto:
+        """The same rows with only the tokens at which the field `mask` is set."""
+        keep = self.flat(mask).bool()
+        tokens = {name: values[keep] for name, values in self.token_fields.items()}
+        return DataProto(_offsets(keep)[self.offsets], tokens, self.row_fields)
+
+    def to(self, device: torch.device | str) -> DataProto:
+        return DataProto(
+            self.offsets.to(device),
+            {name: values.to(device) for name, values in self.token_fields.items()},
+            {name: v.to(device) if isinstance(v, Tensor) else v for name, v in self.row_fields.items()},
+        )
+
+    def tensordict(self) -> TensorDict:
+        """A TensorDict of jagged tensors over the same memory. They share offsets, so they combine."""
+        from tensordict import NonTensorStack, TensorDict  # slow to import
+
+        fields = {name: self[name] for name in (*self.token_fields, *self.row_fields)}
+        fields = {name: v if isinstance(v, Tensor) else NonTensorStack(*v) for name, v in fields.items()}
+        return TensorDict(fields, batch_size=[len(self)])
+
+    # The padded view
+
+    def mask(self) -> Tensor:
+        """`[rows, longest row]`, true where a padded field holds a token."""
+        lengths = self.lengths
+        return torch.arange(_longest(lengths), device=lengths.device) < lengths[:, None]
+
+    def padded(self, name: str, fill: float = 0) -> Tensor:
+        """A token field as `[rows, longest row, ...]`, filled on the right. Gradients flow through it."""
+        values, mask = self.flat(name), self.mask()
+        padded = values.new_full((*mask.shape, *values.shape[1:]), fill)
+        return padded.masked_scatter_(mask.view(*mask.shape, *[1] * (values.dim() - 1)), values)
+
+    def set_padded(self, name: str, padded: Tensor, where: str | None = None) -> None:
+        """Takes back a padded view of this batch, or one of `self.where(where)` with zeros elsewhere."""
+        mask = (self.select(where).where(where) if where else self).mask()
+        if padded.shape[:2] != mask.shape:
+            raise ValueError(f"{name!r} has the shape {tuple(padded.shape)}, not {tuple(mask.shape)}")
+        values = padded[mask]
+        if where:
+            keep = self.flat(where).bool()
+            values = values.new_zeros(len(keep), *values.shape[1:]).index_put_((keep,), values)
+        self.set_flat(name, values)
+
+    # Rows
+
+    def split(self, token_budget: int) -> list[DataProto]:
+        """Consecutive parts of at most `token_budget` tokens. A longer row is a part by itself."""
+        offsets, cuts = self.offsets.tolist(), [0]
+        while (start := cuts[-1]) < len(self):
+            cuts.append(max(start + 1, bisect.bisect_right(offsets, offsets[start] + token_budget) - 1))
+        return [self[start:end] for start, end in itertools.pairwise(cuts)]
+
+    def minibatches(
+        self, size: int | None, epochs: int = 1, *, seed: int = 0, together: str | None = None
+    ) -> Iterator[DataProto]:
+        """Each row once an epoch, shuffled, `size` at a time; None is the whole batch.
+
+        With `together`, rows that are equal in that field stay together, and count as one.
+        """
+        keys = np.asarray(self[together]) if together else np.arange(len(self))
+        distinct, unit = np.unique(keys, return_inverse=True)
+        random = np.random.default_rng(seed)
+        for _ in range(epochs):
+            if size is None or size >= len(distinct):
+                yield self[:]
+                continue
+            part = random.permutation(len(distinct))[unit] // size
+            for rows in np.split(part.argsort(kind="stable"), np.bincount(part).cumsum()[:-1]):
+                yield self[rows]
+
+    def _take(self, rows: Rows) -> DataProto:
+        if isinstance(rows, int | np.integer):
+            start = range(len(self))[rows]
+            rows = slice(start, start + 1)
+        if isinstance(rows, slice) and rows.step in (None, 1):  # a view
+            start, stop, _ = rows.indices(len(self))
+            offsets = self.offsets[start : max(start, stop) + 1]
+            first, last = int(offsets[0]), int(offsets[-1])
+            return DataProto(
+                offsets - first,
+                {name: values[first:last] for name, values in self.token_fields.items()},
+                {name: values[start:stop] for name, values in self.row_fields.items()},
+            )
+        index = np.atleast_1d(
+            np.arange(len(self))[rows.numpy(force=True) if isinstance(rows, Tensor) else rows]
+        )
+        lengths = self.lengths[index]
+        offsets = _offsets(lengths)
+        source = (self.offsets[index] - offsets[:-1]).repeat_interleave(lengths)
+        source += torch.arange(len(source), device=source.device)
+        return DataProto(
+            offsets,
+            {name: values.index_select(0, source) for name, values in self.token_fields.items()},
+            {name: values[index] for name, values in self.row_fields.items()},
+        )
+
+    # Pickling. NumPy views, unlike tensors, travel as out-of-band buffers and leave behind the
+    # rest of a sliced batch.
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        fields = ({"": self.offsets}, self.token_fields, self.row_fields)
+        return tuple({name: _to_wire(values) for name, values in part.items()} for part in fields)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        offsets, tokens, rows = ({name: _from_wire(*wire) for name, wire in part.items()} for part in state)
+        self.offsets, self.token_fields, self.row_fields = offsets[""], tokens, rows
+
+
+def _offsets(lengths: Tensor) -> Tensor:
+    return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+
+
+def _longest(lengths: Tensor) -> int:
+    return int(lengths.max()) if len(lengths) else 0
+
+
+def _tensor(values: Any) -> Tensor:
+    """Python's floats become float32, as in `torch.tensor`, which reads lists more slowly."""
+    tensor = torch.from_numpy(np.array(values))
+    return tensor.float() if tensor.dtype == torch.float64 and not isinstance(values, np.ndarray) else tensor
+
+
+def _column(values: Any) -> Column:
+    if isinstance(values, Tensor) or (isinstance(values, np.ndarray) and values.dtype == object):
+        return values
+    if all(isinstance(value, int | float | np.number | np.bool_) for value in values):
+        return _tensor(values)
+    return np.fromiter(values, dtype=object, count=len(values))
+
+
+def _join(columns: list[Any]) -> Column:
+    if all(isinstance(column, Tensor) for column in columns):
+        return torch.cat(columns)
+    return _column([value for column in columns for value in column.tolist()])
+
+
+def _to_wire(values: Column) -> tuple[np.ndarray, torch.dtype | None]:
+    if not isinstance(values, Tensor):
+        return values, None
+    tensor = values.detach().cpu().contiguous()
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy(), tensor.dtype
+
+
+def _from_wire(array: np.ndarray, dtype: torch.dtype | None) -> Any:
+    if dtype is None:
+        return array
+    with warnings.catch_warnings(action="ignore"):  # an object store's buffers are read-only
+        return torch.from_numpy(array).view(dtype)

@@ -1,0 +1,40 @@
+"""Weights on their way from an engine to a sampler."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+Bucket = Mapping[str, Tensor]  # a layer's weight and bias are in the same one
+
+
+class Transport(Protocol):
+    """Carries one update. The engine sends while the sampler receives."""
+
+    def send(self, tensors: Iterable[tuple[str, Tensor]]) -> None: ...
+
+    def receive(self) -> AsyncIterator[Bucket]: ...
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The manifest of one update: each tensor's shape under its transformers name, and its way."""
+
+    shapes: Mapping[str, tuple[int, ...]]
+    transport: Transport
+
+
+class SameProcess:
+    """Lends the tensors themselves, so the sender leaves them alone until the load has ended."""
+
+    def __init__(self) -> None:
+        self._tensors: Future[Bucket] = Future()
+
+    def send(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        self._tensors.set_result(dict(tensors))
+
+    async def receive(self) -> AsyncIterator[Bucket]:
+        yield await asyncio.wrap_future(self._tensors)

@@ -1,0 +1,7 @@
+"""`Engine` runs and trains a model: actor, critic or reference."""
+
+from treadle.engines.engine import Engine
+from treadle.engines.models import ModelOptions
+from treadle.engines.options import EngineOptions, TrainOptions
+
+__all__ = ["Engine", "EngineOptions", "ModelOptions", "TrainOptions"]

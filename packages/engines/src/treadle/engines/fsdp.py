@@ -1,0 +1,92 @@
+"""The back end that runs transformers' own modules. On one rank it wraps nothing."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.engines.models import ModelOptions, load_model, packs, read_model
+from treadle.engines.network import Network
+from treadle.engines.optimizer import Optimizer
+from treadle.engines.options import EngineOptions, TrainOptions
+from treadle.engines.packing import MicroBatch
+from treadle.protocol import UserError
+
+# Takes a micro-batch and the hidden states at its sources; in training, returns its loss.
+Finish = Callable[[MicroBatch, Tensor], Tensor | None]
+
+
+class FsdpBackend:
+    """Runs, steps, exports, saves, loads and moves a network. It knows nothing of batches or losses."""
+
+    def __init__(
+        self, model: ModelOptions, options: EngineOptions, device: torch.device, value_head: bool
+    ) -> None:
+        self.network = Network(load_model(model, device), value_head=value_head)
+        self.packs = packs(self.network.model)
+        self.optimizer: Optimizer | None = None
+        if isinstance(options, TrainOptions):
+            self.optimizer = self._new_optimizer(model, options, device)
+        else:
+            self.network.requires_grad_(False)
+
+    def run(self, micro_batches: Iterable[MicroBatch], finish: Finish) -> None:
+        for micro in micro_batches:
+            loss = finish(micro, self.network(**micro.inputs).index_select(0, micro.sources))
+            if loss is not None:
+                loss.backward()
+
+    def weights(self) -> dict[str, Tensor]:
+        """The language model's parameters as it computes with them. A tied one appears once."""
+        return {name: parameter.detach() for name, parameter in self.network.model.named_parameters()}
+
+    def export(self, path: Path) -> None:
+        model, masters = self.network.model, self.optimizer.masters if self.optimizer else {}
+        trained = {self.network.get_parameter(name): master for name, master in masters.items()}
+        rounded = {parameter: parameter.data for parameter in trained}
+        try:
+            for parameter, master in trained.items():
+                parameter.data = master.data
+            model.save_pretrained(path)
+        finally:
+            for parameter, data in rounded.items():
+                parameter.data = data
+
+    def save(self, path: Path) -> None:
+        self._checkpoint("save", path)
+
+    def load(self, path: Path) -> None:
+        self._checkpoint("load", path)
+        if self.optimizer:
+            self.optimizer.refresh_model()
+
+    def to(self, device: torch.device, *, model: bool, optimizer: bool) -> None:
+        if model:
+            self.network.to(device)
+        if optimizer and self.optimizer:
+            self.optimizer.to(device)
+
+    def _checkpoint(self, action: str, path: Path) -> None:
+        import torch.distributed.checkpoint as dcp  # slow to import
+
+        if self.optimizer is None:
+            raise ValueError("an engine without an optimizer has nothing to save or load")
+        masters = {name: master.detach() for name, master in self.optimizer.masters.items()}
+        state: dict[str, Any] = {"weights": masters, "optimizer": self.optimizer.state()}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            getattr(dcp, action)(state, checkpoint_id=path, no_dist=True)
+
+    def _new_optimizer(self, model: ModelOptions, options: TrainOptions, device: torch.device) -> Optimizer:
+        parameters = {name: p for name, p in self.network.named_parameters() if p.requires_grad}
+        if not parameters:
+            raise UserError(f"model.path: {model.path} has no trainable parameters.")
+        masters: dict[str, Tensor] = dict(parameters)
+        if rounded := [name for name, p in parameters.items() if p.dtype != torch.float32]:
+            # Read again, since the file may hold more digits than the model computes with.
+            exact = dict(read_model(model, torch.float32).named_parameters(prefix="model"))
+            masters |= {name: exact[name].detach().to(device) for name in rounded}
+        return Optimizer(parameters, masters, options)

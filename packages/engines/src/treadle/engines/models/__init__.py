@@ -1,0 +1,35 @@
+"""Loads transformers models and adapts them, for the engine and for the native sampler."""
+
+from treadle.engines.models.attention import Attend, packed_inputs, packs, single_row
+from treadle.engines.models.device import compute_dtype, default_device, free_memory
+from treadle.engines.models.loading import (
+    ModelOptions,
+    cache_bytes_per_token,
+    context_length,
+    load_config,
+    load_model,
+    load_tokenizer,
+    read_model,
+    stop_ids,
+)
+from treadle.engines.models.probing import agree, probe_tokens
+
+__all__ = [
+    "Attend",
+    "ModelOptions",
+    "agree",
+    "cache_bytes_per_token",
+    "compute_dtype",
+    "context_length",
+    "default_device",
+    "free_memory",
+    "load_config",
+    "load_model",
+    "load_tokenizer",
+    "packed_inputs",
+    "packs",
+    "probe_tokens",
+    "read_model",
+    "single_row",
+    "stop_ids",
+]

@@ -1,0 +1,123 @@
+"""Puts treadle's attention into a transformers model, if the model can take it."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from treadle.engines.models.probing import agree, probe_tokens
+from treadle.kernels import Segments, attention
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+logger = logging.getLogger(__name__)
+
+_NAME = "treadle"
+
+# `kernels.attention` with its segments filled in: (q, k, v, *, scale, window, softcap) -> output.
+Attend = Callable[..., Tensor]
+
+
+def packs(model: PreTrainedModel) -> bool:
+    """Whether `model` runs on `packed_inputs`. If not, it takes padded batches."""
+    return model.config._attn_implementation == _NAME
+
+
+def packed_inputs(tokens: Tensor, positions: Tensor, attend: Attend) -> dict[str, Any]:
+    """The model's arguments for one flat row of tokens, where `attend` knows what each may see."""
+    return {"input_ids": tokens[None], "position_ids": positions[None], "use_cache": False, "attend": attend}
+
+
+def single_row(model: PreTrainedModel, tokens: Tensor) -> dict[str, Any]:
+    """The model's arguments for one sequence, whether or not it packs."""
+    if not packs(model):
+        return {"input_ids": tokens[None], "use_cache": False}
+    positions = torch.arange(len(tokens), device=tokens.device)
+    segments = Segments.from_counts(positions, [len(tokens)], [len(tokens)], tokens.device)
+    return packed_inputs(tokens, positions, functools.partial(attention, segments=segments))
+
+
+def plug_in_attention(model: PreTrainedModel) -> None:
+    """Switches `model` to packed inputs if attention alone mixes its tokens, in a way that we cover."""
+    config = model.config.get_text_config()
+    # transformers' default attention ignores a soft cap.
+    if getattr(config, "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    if not model._can_set_attn_implementation() or not layer_types <= {"full_attention", "sliding_attention"}:
+        return
+    transformers.AttentionInterface.register(_NAME, _attention)
+    plain = model.config._attn_implementation
+    try:
+        _try_packing(model)
+    except Exception as error:  # models fail in every way on inputs that they were not written for
+        logger.info("%s takes padded batches: %r", type(model).__name__, error)
+        model.set_attn_implementation(plain)
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    attend: Attend,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    extra = [name for name, value in others.items() if isinstance(value, Tensor) and name != "position_ids"]
+    if extra or attention_mask is not None:
+        raise NotImplementedError(f"attention with {extra or 'a mask of its own'}")
+    q, k, v = (states[0].transpose(0, 1) for states in (query, key, value))  # [tokens, heads, size]
+    scale = q.shape[-1] ** -0.5 if scaling is None else scaling
+    return attend(q, k, v, scale=scale, window=sliding_window, softcap=softcap)[None], None
+
+
+@torch.no_grad()
+def _try_packing(model: PreTrainedModel) -> None:
+    """Raises unless two rows that share a prefix give the same logits packed as apart."""
+    tokens = probe_tokens(model, 9)
+    rows = [[0, 1, 2, 3, 4, 5], [0, 1, 6, 7, 8]]
+    first, second = (model(input_ids=tokens[None, row], use_cache=False).logits[0] for row in rows)
+    segments = Segments.from_counts(
+        torch.tensor([0, 1, *rows[0], *rows[1]]), [2, 6, 5], [2, 4, 3], tokens.device
+    )
+    positions = torch.tensor([0, 1, 2, 3, 4, 5, 2, 3, 4], device=tokens.device)
+    windows = []
+
+    def attend(*states: Tensor, window: int | None, **options: Any) -> Tensor:
+        windows.append(window)
+        return attention(*states, segments=segments, window=window, **options)
+
+    model.set_attn_implementation(_NAME)
+    kept = torch.arange(1, 9, device=tokens.device)
+    packed = model(**packed_inputs(tokens, positions, attend), logits_to_keep=kept).logits[0]
+    if not agree(packed, torch.cat([first[1:], second[2:]]), model.dtype):
+        raise NotImplementedError("packed rows give other logits")
+
+    # Rounding can hide a small leak between rows, but nothing hides a NaN.
+    def poison(_: torch.nn.Module, __: Any, embeddings: Tensor) -> Tensor:
+        return embeddings.index_fill(1, kept[1:5], torch.nan)
+
+    with model.get_input_embeddings().register_forward_hook(poison):
+        if model(**packed_inputs(tokens, positions, attend)).logits[0, 6:].isnan().any():
+            raise NotImplementedError("one row leaks into the next")
+
+    # A short input shows neither of these.
+    config = model.config.get_text_config()
+    if len(windows) < 2 * config.num_hidden_layers:
+        raise NotImplementedError("a layer without attention")
+    types = getattr(config, "layer_types", None)
+    slides = "sliding_attention" in types if types else getattr(config, "sliding_window", None)
+    if bool(slides) != any(windows):
+        raise NotImplementedError("a window that the mask alone applies")

@@ -1,0 +1,38 @@
+"""The one place that looks at the hardware."""
+
+import importlib.util
+
+import psutil
+import torch
+
+
+def default_device() -> torch.device:
+    """A CUDA GPU, else an Ascend NPU, else the CPU."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if importlib.util.find_spec("torch_npu"):
+        npu = importlib.import_module("torch_npu").npu
+        if npu.is_available():
+            return torch.device("npu", npu.current_device())
+    return torch.device("cpu")
+
+
+def compute_dtype(name: str, device: torch.device) -> torch.dtype:
+    """The named precision; `auto` is bfloat16 where the device has instructions for it."""
+    if name != "auto":
+        return {"bfloat16": torch.bfloat16, "float32": torch.float32}[name]
+    if device.type == "cpu":
+        features = torch.cpu.get_capabilities()
+        fast = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+    else:
+        fast = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if fast else torch.float32
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that this process could still allocate on `device`."""
+    if device.type == "cpu":
+        return psutil.virtual_memory().available
+    module = torch.get_device_module(device)
+    unused = module.memory_reserved(device) - module.memory_allocated(device)
+    return module.mem_get_info(device)[0] + unused

@@ -1,0 +1,139 @@
+"""Reads a model, its config and its tokenizer from a folder or the hub."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+import transformers
+
+from treadle.engines.models.attention import plug_in_attention
+from treadle.engines.models.device import compute_dtype
+from treadle.engines.models.fusion import fuse_layers
+from treadle.protocol import UserError, option
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """The model to start from."""
+
+    path: str = option(..., "A hub id or a folder.", path=True, min_length=1)
+    dtype: Literal["auto", "bfloat16", "float32"] = option(
+        "auto", "The precision of compute; auto is bfloat16 where the hardware is fast at it."
+    )
+    overrides: dict[str, Any] = option(dict, "Values that replace those in the model's config.json.")
+    trust_remote_code: bool = option(False, "Allow Python code that comes with the model to run.")
+
+
+def load_config(options: ModelOptions) -> PreTrainedConfig:
+    with _reading(options):
+        config = transformers.AutoConfig.from_pretrained(
+            options.path, trust_remote_code=options.trust_remote_code
+        )
+    remote = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if not remote and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UserError(
+            f"model.path: {options.path} is a {config.model_type} model, not a causal language model."
+        )
+    _override(config, options.overrides, "model.overrides")
+    return config
+
+
+def load_tokenizer(options: ModelOptions) -> PreTrainedTokenizerBase:
+    with _reading(options):
+        return transformers.AutoTokenizer.from_pretrained(
+            options.path, trust_remote_code=options.trust_remote_code
+        )
+
+
+def read_model(options: ModelOptions, dtype: torch.dtype) -> PreTrainedModel:
+    """The model as transformers gives it: on the CPU, and in eval mode, so without dropout."""
+    config = load_config(options)
+    with _reading(options):
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            options.path,
+            config=config,
+            dtype=dtype,
+            trust_remote_code=options.trust_remote_code,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # they are reported below
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(
+            f"model.path: {options.path} lacks {len(missing)} of its weights, such as {missing[0]}."
+        )
+    if misfits := sorted(name for name, *_ in report["mismatched_keys"]):
+        raise UserError(
+            f"model.path: in {options.path}, {misfits[0]} has another shape than the config says."
+        )
+    return model
+
+
+def load_model(options: ModelOptions, device: torch.device) -> PreTrainedModel:
+    """The model on `device`, with those of treadle's kernels that it can take."""
+    model = read_model(options, compute_dtype(options.dtype, device)).to(device)  # type: ignore[arg-type]
+    plug_in_attention(model)
+    fuse_layers(model)
+    return model
+
+
+def context_length(config: PreTrainedConfig) -> int | None:
+    """The most tokens, prompt and response together, that the model is made for."""
+    config = config.get_text_config()
+    names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+    length = next((value for name in names if (value := getattr(config, name, None) or 0) > 0), None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if length and rope.get("rope_type") == "yarn" and rope.get("factor"):
+        return max(length, int(rope["factor"] * rope.get("original_max_position_embeddings", length)))
+    return length
+
+
+def cache_bytes_per_token(model: PreTrainedModel) -> int:
+    """An upper estimate of the keys and values that a token leaves in all layers."""
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", None) or 1
+    size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
+    width = (getattr(config, "num_key_value_heads", None) or heads) * (size or config.hidden_size // heads)
+    return 2 * width * config.num_hidden_layers * model.dtype.itemsize
+
+
+def stop_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
+    """Every end-of-sequence id that the generation config, the config or the tokenizer declares."""
+    ids: set[int] = set()
+    for source in (getattr(model, "generation_config", None), model.config.get_text_config(), tokenizer):
+        declared = getattr(source, "eos_token_id", None)
+        ids.update([declared] if isinstance(declared, int) else declared or ())
+    return frozenset(ids)
+
+
+def _override(config: PreTrainedConfig, values: dict[str, Any], key: str) -> None:
+    for name, value in values.items():
+        if not hasattr(config, name):
+            raise UserError(f"{key}.{name}: the model's config has no such setting.")
+        old = getattr(config, name)
+        if isinstance(value, dict) and isinstance(old, transformers.PreTrainedConfig):
+            _override(old, value, f"{key}.{name}")
+            continue
+        try:
+            setattr(config, name, old | value if isinstance(old, dict) and isinstance(value, dict) else value)
+        except Exception as error:  # configs check their fields with exception classes of their own
+            raise UserError(f"{key}.{name}: {error}") from error
+
+
+@contextlib.contextmanager
+def _reading(options: ModelOptions) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"model.path: {options.path} needs its own Python code. "
+                "If you trust that code, set model.trust_remote_code=true."
+            ) from error
+        raise UserError(f"model.path: cannot load {options.path}: {error}") from error

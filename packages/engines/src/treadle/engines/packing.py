@@ -1,0 +1,107 @@
+"""Lays a batch out as the model's inputs, in micro-batches. The shift by one happens here."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treadle.engines.models import packed_inputs
+from treadle.kernels import Segments, attention
+from treadle.protocol import DataProto
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    rows: list[int]  # of the batch
+    inputs: dict[str, Any]  # the model's arguments
+    sources: Tensor  # for each token with a loss, row after row: the flat input position that predicts it
+
+
+@dataclass(frozen=True)
+class Row:
+    index: int
+    tokens: np.ndarray  # up to the one before the last token with a loss
+    sources: np.ndarray  # the position before each token with a loss
+
+
+def rows_with_loss(batch: DataProto) -> list[Row]:
+    tokens, mask = batch.flat("tokens").numpy(force=True), batch.flat("loss_mask").numpy(force=True)
+    offsets = batch.offsets.tolist()
+    rows = []
+    for index, (start, end) in enumerate(itertools.pairwise(offsets)):
+        sources = np.flatnonzero(mask[start:end]) - 1
+        if len(sources) and sources[0] < 0:
+            raise ValueError(f"row {index} has a loss on its first token, which nothing predicts")
+        if len(sources):
+            rows.append(Row(index, tokens[start : start + sources[-1] + 1].astype(np.int64), sources))
+    return rows
+
+
+def pack(rows: list[Row], budget: int, device: torch.device) -> Iterator[MicroBatch]:
+    """Prefix trees of at most `budget` tokens: what rows have in common at their start is there once."""
+    # In dictionary order, no earlier row shares more with a row than the one just before it.
+    rows = sorted(rows, key=lambda row: row.tokens.tobytes())
+    shared = [0, *(_common_prefix(a.tokens, b.tokens) for a, b in itertools.pairwise(rows))]
+    start = 0
+    while start < len(rows):
+        end, size = start + 1, len(rows[start].tokens)
+        cuts = []
+        while end < len(rows) and (grown := size + len(rows[end].tokens) - shared[end]) <= budget:
+            if size >= budget / 2:
+                cuts.append(end)
+            end, size = end + 1, grown
+        if end < len(rows):
+            # A cut repeats the prefix that it runs through, so go back to the end of a group if one is near.
+            end = max((cut for cut in cuts if shared[cut] < shared[end] / 2), default=end)
+        yield _tree(rows[start:end], [0, *shared[start + 1 : end]], device)
+        start = end
+
+
+def pad(rows: list[Row], budget: int, device: torch.device) -> Iterator[MicroBatch]:
+    """Batches of rows of similar length, padded on the right, of at most `budget` tokens with padding."""
+    rows = sorted(rows, key=lambda row: -len(row.tokens))
+    start = 0
+    while start < len(rows):
+        width = len(rows[start].tokens)
+        part = rows[start : start + max(budget // width, 1)]
+        part = [row for row in part if 2 * len(row.tokens) >= width]
+        tokens = np.stack([np.pad(row.tokens, (0, width - len(row.tokens)), "edge") for row in part])
+        mask = np.stack([np.arange(width) < len(row.tokens) for row in part]).astype(np.int64)
+        inputs = {"input_ids": _join([tokens], device), "attention_mask": _join([mask], device)}
+        sources = _join([i * width + row.sources for i, row in enumerate(part)], device)
+        yield MicroBatch([row.index for row in part], inputs | {"use_cache": False}, sources)
+        start += len(part)
+
+
+def _tree(rows: list[Row], shared: list[int], device: torch.device) -> MicroBatch:
+    tokens, positions, paths, sources = [], [], [], []
+    path = np.empty(0, np.int64)  # where each token of a row lies in the packed input
+    size = 0
+    for row, common in zip(rows, shared, strict=True):
+        if new := len(row.tokens) - common:
+            path = np.concatenate([path[:common], np.arange(size, size + new)])
+            tokens.append(row.tokens[common:])
+            positions.append(np.arange(common, common + new))
+            paths.append(path)
+            size += new
+        sources.append(path[row.sources])
+    keys = torch.from_numpy(np.concatenate(paths))
+    segments = Segments.from_counts(keys, [*map(len, paths)], [*map(len, tokens)], device)
+    attend = functools.partial(attention, segments=segments)
+    inputs = packed_inputs(_join(tokens, device), _join(positions, device), attend)
+    return MicroBatch([row.index for row in rows], inputs, _join(sources, device))
+
+
+def _common_prefix(a: np.ndarray, b: np.ndarray) -> int:
+    length = min(len(a), len(b))
+    differences = np.flatnonzero(a[:length] != b[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def _join(arrays: list[np.ndarray], device: torch.device) -> Tensor:
+    return torch.from_numpy(np.concatenate(arrays)).to(device, non_blocking=True)

@@ -1,0 +1,255 @@
+import json
+import math
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny_models
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from treadle.engines import Engine, EngineOptions, ModelOptions, TrainOptions, network
+from treadle.protocol import DataProto, Loss, UserError
+
+CPU = torch.device("cpu")
+
+
+def make_engine(family="llama", options=None, *, dtype="float32", path=None, **arguments):
+    model = ModelOptions(path=path or tiny_models.folder(family), dtype=dtype)
+    return Engine(model, options or TrainOptions(grad_clip=None), device=CPU, **arguments)
+
+
+def make_batch(seed=0):
+    """Interleaved groups under one system prompt, with repeats, holes in the mask, and pad ids as text."""
+    generator = random.Random(seed)
+
+    def text(length):
+        return [generator.randrange(len(tiny_models.VOCABULARY)) for _ in range(length)]
+
+    system = [*text(3), tiny_models.PAD]
+    prompts = [system + text(5), system + text(2), text(1)]
+    tokens, masks = [], []
+    for row, length in enumerate([1, 9, 4, 7, 2, 12, 3]):
+        prompt = prompts[row % 3]
+        tokens.append(prompt + text(length))
+        masks.append([False] * len(prompt) + [row != 5 or i not in (3, 4, 11) for i in range(length)])
+    tokens += [tokens[1], tokens[1][:-3], text(5)]
+    masks += [masks[1], masks[1][:-3], [False] * 5]
+    weights = [[generator.gauss(0, 1) if kept else math.nan for kept in mask] for mask in masks]
+    return DataProto.from_lists({"tokens": tokens, "loss_mask": masks, "weight": weights})
+
+
+def plain_outputs(model, batch, temperature=1.0):
+    """Flat log-probs and entropies from one padded pass, zero outside the mask."""
+    rows = list(batch["tokens"].unbind())
+    tokens = pad_sequence(rows, batch_first=True)
+    present = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
+    logits = model(input_ids=tokens, attention_mask=present).logits[:, :-1] / temperature
+    policy = torch.distributions.Categorical(logits=logits)
+    padded = (policy.log_prob(tokens[:, 1:]), policy.entropy())
+    return [torch.nn.functional.pad(x, (1, 0))[present.bool()] * batch.flat("loss_mask") for x in padded]
+
+
+def weighted(given):
+    return ((given["logp"] + 0.3 * given["entropy"]) * given["weight"]).sum(), {"entropy": given["entropy"]}
+
+
+WEIGHTED = Loss(weighted, ("logp", "entropy"), ("weight",))
+
+
+def gradients(engine, batch, loss=WEIGHTED):
+    """After one step from zero, Adam's first moment is a tenth of the gradient."""
+    metrics = engine.update(batch, loss)
+    return {name: 10 * state["exp_avg"] for name, state in engine.backend.optimizer.state().items()}, metrics
+
+
+def assert_matches_plain_transformers(engine, path):
+    batch, model = make_batch(), tiny_models.plain(path)
+    logp, entropy = plain_outputs(model, batch, temperature=0.7)
+    loss = ((logp + 0.3 * entropy) * batch.flat("weight").nan_to_num()).sum()
+    loss.backward()
+
+    outputs = engine.infer(batch, ["logp", "entropy"])
+    torch.testing.assert_close(outputs.flat("logp"), logp.detach(), rtol=1e-5, atol=2e-5)
+    torch.testing.assert_close(outputs.flat("entropy"), entropy.detach(), rtol=1e-5, atol=2e-5)
+    ours, metrics = gradients(engine, batch)
+    expected = {name: parameter.grad for name, parameter in model.named_parameters(prefix="model")}
+    torch.testing.assert_close(ours, expected, rtol=1e-4, atol=2e-4)
+    assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-3)
+    assert metrics["entropy"] == pytest.approx(entropy[batch.flat("loss_mask")].mean().item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("budget", [1, 24, None])
+@pytest.mark.parametrize("family", tiny_models.FAMILIES)
+def test_outputs_and_gradients_equal_plain_transformers_for_any_micro_batch_size(family, budget):
+    engine = make_engine(family, TrainOptions(grad_clip=None, micro_batch_tokens=budget), temperature=0.7)
+    assert engine.backend.packs == (family in tiny_models.PACKED)
+    assert engine.backend.network.head(1.0).weight is not None
+    assert_matches_plain_transformers(engine, tiny_models.folder(family))
+
+
+def test_a_model_with_an_unusual_output_layer_trains_on_its_own_logits(monkeypatch):
+    monkeypatch.setattr(network, "_scale_and_cap", lambda _: 1 / 0)
+    engine = make_engine("gemma2", temperature=0.7)
+    assert engine.backend.network.head(1.0).weight is None
+    assert_matches_plain_transformers(engine, tiny_models.folder("gemma2"))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3_5_text"])
+def test_values_and_their_gradients_equal_a_linear_layer_on_the_state_before_each_token(family):
+    batch, engine = make_batch(), make_engine(family, head="value")
+    layer = torch.nn.Linear(32, 1)
+    engine.backend.network.value_head.load_state_dict(layer.state_dict())
+    body = tiny_models.plain(tiny_models.folder(family)).base_model
+    rows = [layer(body(row[None]).last_hidden_state)[0, :, 0].roll(1) for row in batch["tokens"].unbind()]
+    values = torch.cat(rows) * batch.flat("loss_mask")
+    (values * batch.flat("weight").nan_to_num()).sum().backward()
+
+    torch.testing.assert_close(engine.infer(batch, ["value"]).flat("value"), values.detach())
+    ours, _ = gradients(
+        engine, batch, Loss(lambda x: ((x["value"] * x["weight"]).sum(), {}), ("value",), ("weight",))
+    )
+    parameters = [*body.named_parameters(prefix="model.model"), *layer.named_parameters(prefix="value_head")]
+    torch.testing.assert_close(ours, {name: p.grad for name, p in parameters}, rtol=1e-4, atol=1e-4)
+
+
+def test_a_shared_prompt_is_computed_once():
+    engine, seen = make_engine(), []
+    embedding = engine.backend.network.model.get_input_embeddings()
+    embedding.register_forward_hook(lambda _, ids, __: seen.append(ids[0].numel()))
+    rows = [[5] * 20 + [first, 7, 8] for first in range(10, 18)]
+    engine.infer(
+        DataProto.from_lists({"tokens": rows, "loss_mask": [[False] * 20 + [True] * 3] * 8}), ["logp"]
+    )
+    assert seen == [20 + 8 * 2]
+
+
+def test_steps_equal_adamw_with_weight_decay_and_clipping():
+    engine = make_engine(options=TrainOptions(lr=1e-2, weight_decay=0.3, grad_clip=0.5, betas=(0.8, 0.9)))
+    model = tiny_models.plain(tiny_models.folder())
+    adamw = torch.optim.AdamW(model.parameters(), 1e-2, (0.8, 0.9), weight_decay=0.3)
+    for seed in range(3):
+        batch = make_batch(seed)
+        logp, entropy = plain_outputs(model, batch)
+        adamw.zero_grad()
+        ((logp + 0.3 * entropy) * batch.flat("weight").nan_to_num()).sum().backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        adamw.step()
+        assert engine.update(batch, WEIGHTED)["grad_norm"] == pytest.approx(norm.item(), rel=1e-3)
+    torch.testing.assert_close(engine.backend.weights(), dict(model.named_parameters()), rtol=0, atol=3e-4)
+
+
+def test_small_updates_add_up_under_bfloat16():
+    engine = make_engine(options=TrainOptions(lr=1e-6), dtype="bfloat16")
+    master = engine.backend.optimizer.masters["model.model.norm.weight"]
+    exact = tiny_models.plain(tiny_models.folder()).model.norm.weight.detach()
+    assert torch.equal(master, exact)
+    for _ in range(100):
+        engine.update(make_batch()[:2], WEIGHTED)
+    assert engine.backend.weights()["model.norm.weight"].dtype == torch.bfloat16
+    assert (master - exact).abs().median() == pytest.approx(1e-4, rel=0.1)
+
+
+@pytest.mark.parametrize("family", tiny_models.FAMILIES)
+def test_bfloat16_is_close_to_float32(family):
+    batch = make_batch()
+    exact, _ = gradients(make_engine(family), batch)
+    engine = make_engine(family, dtype="bfloat16")
+    assert engine.backend.packs == (family in tiny_models.PACKED)
+    rounded, _ = gradients(engine, batch)
+    vectors = [torch.cat([part.flatten() for part in found.values()]) for found in (exact, rounded)]
+    assert torch.cosine_similarity(*vectors, dim=0) > 0.98
+
+
+def test_a_gradient_that_is_not_finite_is_skipped_and_forgotten():
+    engine, broken = make_engine(), make_batch()
+    before = {name: value.clone() for name, value in engine.backend.weights().items()}
+    broken.set_flat("weight", broken.flat("weight") * math.inf)
+    assert engine.update(broken, WEIGHTED)["skipped_updates"] == 1
+    torch.testing.assert_close(engine.backend.weights(), before, rtol=0, atol=0)
+    torch.testing.assert_close(gradients(engine, make_batch()), gradients(make_engine(), make_batch()))
+
+
+@pytest.mark.parametrize("rows", [slice(0, 0), slice(9, 10)])
+def test_a_batch_without_loss_tokens_has_zero_gradient(rows):
+    ours, metrics = gradients(make_engine(), make_batch()[rows])
+    assert metrics["grad_norm"] == 0
+    assert not any(gradient.any() for gradient in ours.values())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_a_loaded_engine_goes_on_as_the_saved_one_does(family, dtype, tmp_path):
+    first, second = (make_engine(family, TrainOptions(lr=1e-2), dtype=dtype) for _ in range(2))
+    first.update(make_batch(0), WEIGHTED)
+    first.save(tmp_path)
+    second.load(tmp_path)
+    assert first.update(make_batch(1), WEIGHTED) == second.update(make_batch(1), WEIGHTED)
+    torch.testing.assert_close(
+        second.backend.optimizer.masters, first.backend.optimizer.masters, rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3_moe", "gpt2"])
+def test_the_export_holds_the_masters_and_keeps_its_ties(family, tmp_path):
+    engine = make_engine(family, TrainOptions(lr=1e-2), dtype="bfloat16")
+    engine.update(make_batch(), WEIGHTED)
+    engine.export(tmp_path)
+    model = tiny_models.plain(tmp_path)
+    exported = dict(model.named_parameters(prefix="model"))
+    torch.testing.assert_close(exported, engine.backend.optimizer.masters, rtol=0, atol=0)
+    assert (model.lm_head.weight is model.get_input_embeddings().weight) == (family in ("llama", "gpt2"))
+    assert math.isfinite(engine.update(make_batch(), WEIGHTED)["grad_norm"])
+
+
+def test_a_generation_config_that_transformers_would_not_save_is_exported_as_it_is(tmp_path):
+    source = shutil.copytree(tiny_models.folder(), tmp_path / "source")
+    (source / "generation_config.json").write_text('{"temperature": 0.6, "eos_token_id": [1, 2]}')
+    make_engine(path=str(source)).export(tmp_path / "out")
+    assert json.loads(Path(tmp_path / "out/generation_config.json").read_text())["temperature"] == 0.6
+
+
+def test_misuse_is_refused():
+    frozen = make_engine(options=EngineOptions())
+    with pytest.raises(ValueError, match="no optimizer"):
+        frozen.update(make_batch(), WEIGHTED)
+    with pytest.raises(ValueError, match="value"):
+        frozen.infer(make_batch(), ["value"])
+    with pytest.raises(ValueError, match="first token"):
+        frozen.infer(DataProto.from_lists({"tokens": [[4, 5]], "loss_mask": [[True, True]]}), ["logp"])
+
+
+def test_overrides_change_the_model_and_bad_ones_are_named():
+    def load(**overrides):
+        return Engine(ModelOptions(path=tiny_models.folder(), overrides=overrides), device=CPU)
+
+    changed = load(rope_parameters={"rope_theta": 5.0}).infer(make_batch(), ["logp"]).flat("logp")
+    assert (changed - load().infer(make_batch(), ["logp"]).flat("logp")).abs().max() > 0.1
+    with pytest.raises(UserError, match=r"model\.overrides\.rope_theeta"):
+        load(rope_theeta=5.0)
+    with pytest.raises(UserError, match="lacks 9 of its weights"):
+        load(num_hidden_layers=3)
+    with pytest.raises(UserError, match="shape"):
+        load(intermediate_size=8)
+
+
+def test_code_that_comes_with_a_model_runs_only_when_trusted(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    source = shutil.copytree(tiny_models.folder(), tmp_path / "source")
+    (source / "own.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        f"open({str(tmp_path / 'ran')!r}, 'w').close()\n"
+        "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
+        "class Own(LlamaForCausalLM):\n    config_class = OwnConfig\n"
+    )
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.Own"}
+    config = json.loads((source / "config.json").read_text()) | {"model_type": "own", "auto_map": classes}
+    (source / "config.json").write_text(json.dumps(config))
+
+    with pytest.raises(UserError, match=r"model\.trust_remote_code"):
+        make_engine(path=str(source))
+    assert not (tmp_path / "ran").exists()
+    trusted = ModelOptions(path=str(source), dtype="float32", trust_remote_code=True)
+    engine = Engine(trusted, TrainOptions(grad_clip=None), temperature=0.7, device=CPU)
+    assert_matches_plain_transformers(engine, tiny_models.folder())

@@ -1,0 +1,18 @@
+"""Fused kernels. Each function picks its implementation from the device of its arguments."""
+
+from treadle.kernels.attention import Segments, attention
+from treadle.kernels.head import Head, TokenStats, head_loss, token_stats
+from treadle.kernels.layers import rms_norm, swiglu
+from treadle.kernels.linear import FrozenLinear
+
+__all__ = [
+    "FrozenLinear",
+    "Head",
+    "Segments",
+    "TokenStats",
+    "attention",
+    "head_loss",
+    "rms_norm",
+    "swiglu",
+    "token_stats",
+]

@@ -1,0 +1,46 @@
+"""An episode is an async function that appends to a transcript."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from treadle.protocol import Completion, Request, Sampling, StopReason
+from treadle.rollout.sampler import Sampler
+
+
+@dataclass
+class Transcript:
+    """The tokens of an episode, with who wrote each. The lists have an entry for every token."""
+
+    tokens: list[int] = field(default_factory=list)
+    sampled: list[bool] = field(default_factory=list)
+    logp: list[float] = field(default_factory=list)  # 0 where not sampled
+    versions: list[int] = field(default_factory=list)  # -1 where not sampled
+    stop_reason: StopReason | None = None
+
+    def observe(self, tokens: Sequence[int]) -> None:
+        """Appends tokens that the model is shown."""
+        self.tokens += tokens
+        self.sampled += [False] * len(tokens)
+        self.logp += [0.0] * len(tokens)
+        self.versions += [-1] * len(tokens)
+
+    def act(self, completion: Completion) -> None:
+        """Appends tokens that the model chose."""
+        self.tokens += completion.tokens
+        self.sampled += [True] * len(completion.tokens)
+        self.logp += completion.logp
+        self.versions += completion.versions
+        self.stop_reason = completion.stop_reason
+
+    @property
+    def response(self) -> list[int]:
+        """Everything from the first sampled token on."""
+        return self.tokens[self.sampled.index(True) :] if True in self.sampled else []
+
+
+async def single_answer(sampler: Sampler, prompt: Sequence[int], sampling: Sampling, seed: int) -> Transcript:
+    """The shortest episode: a prompt and one response."""
+    transcript = Transcript()
+    transcript.observe(prompt)
+    transcript.act(await sampler.generate(Request(prompt, sampling, seed)))
+    return transcript

@@ -1,0 +1,57 @@
+"""Draws the next token of each job from its logits."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from treadle.rollout.native.job import Job
+
+# Top-p nearly always ends within this many tokens, which spares the CPU a sort of the vocabulary.
+_SHORTLIST = 512
+
+
+def draw(logits: Tensor, jobs: Sequence[Job]) -> tuple[list[int], list[float]]:
+    """A token for each job, and its log-prob. Each job's own random number picks it."""
+    vocabulary = logits.shape[1]
+    settings = [job.sampling for job in jobs]
+    ks = [min(s.top_k or vocabulary, vocabulary) if s.temperature else 1 for s in settings]
+    table = [
+        (s.temperature or 1.0, s.top_p, k, 1 - job.random.random())
+        for job, s, k in zip(jobs, settings, ks, strict=True)
+    ]
+    temperature, top_p, top_k, chance = torch.tensor(table).to(logits.device, non_blocking=True).split(1, 1)
+    probs = (logits / temperature).softmax(-1)
+
+    cut = [row for row, s in enumerate(settings) if s.top_p < 1 or ks[row] < vocabulary]
+    ids = _pick(probs, chance) if len(cut) < len(jobs) else torch.empty_like(chance, dtype=torch.long)
+    if cut:
+        rows = slice(None) if len(cut) == len(jobs) else torch.tensor(cut, device=logits.device)
+        widest = max(ks[row] for row in cut)
+        ids[rows] = _pick_among_likeliest(probs[rows], top_k[rows], top_p[rows], chance[rows], widest)
+    chosen, logp = torch.cat([ids, probs.gather(1, ids).log()], 1).T.cpu()  # ids fit float32 exactly
+    if not logp.isfinite().all():
+        raise FloatingPointError("the model's logits are not finite")
+    return chosen.long().tolist(), logp.tolist()
+
+
+def _pick(probs: Tensor, chance: Tensor) -> Tensor:
+    """Inverts the cumulative distribution. `chance` is in (0, 1], so a zero is never picked."""
+    cumulative = probs.cumsum(-1)
+    return torch.searchsorted(cumulative, chance * cumulative[:, -1:]).clamp_(max=probs.shape[1] - 1)
+
+
+def _pick_among_likeliest(probs: Tensor, top_k: Tensor, top_p: Tensor, chance: Tensor, widest: int) -> Tensor:
+    """Keeps the top k, then the fewest of those that reach `top_p` of their mass."""
+    vocabulary = probs.shape[1]
+    for width in (min(widest, _SHORTLIST), widest):
+        likeliest, ids = probs.topk(width)
+        likeliest = likeliest.where(torch.arange(width, device=probs.device) < top_k, 0)
+        cumulative = likeliest.cumsum(-1)
+        needed = top_p * cumulative[:, -1:].where(top_k < vocabulary, 1)
+        if (
+            width == widest
+            or ((top_k <= width) | ((top_k == vocabulary) & (cumulative[:, -1:] >= needed))).all()
+        ):
+            break
+    return ids.gather(1, _pick(likeliest.where(cumulative - likeliest < needed, 0), chance))

@@ -1,0 +1,40 @@
+"""A request while it is being generated."""
+
+import random
+from collections.abc import Callable
+
+from treadle.protocol import Completion, Request, StopReason
+
+
+class Job:
+    """`tokens` is the prompt and what has been generated; it may grow to `limit`."""
+
+    def __init__(self, request: Request, limit: int) -> None:
+        self.id = request.id
+        self.sampling = request.sampling
+        self.tokens = list(request.tokens)
+        self.limit = limit
+        self.random = random.Random(request.seed)
+        self._prompt_length = len(self.tokens)
+        self._logp: list[float] = []
+        self._versions: list[int] = []
+        # A token holds at least one byte. One more keeps a leading space from being stripped.
+        self._stop_window = max((len(text.encode()) + 1 for text in self.sampling.stop), default=0)
+
+    def append(self, token: int, logp: float, version: int) -> None:
+        self.tokens.append(token)
+        self._logp.append(logp)
+        self._versions.append(version)
+
+    def stop_reason(self, stop_ids: frozenset[int], decode: Callable[[list[int]], str]) -> StopReason | None:
+        """Why the last token ends the job, if it does."""
+        if self.tokens[-1] in stop_ids:
+            return "stop"
+        if self._stop_window:
+            tail = decode(self.tokens[max(self._prompt_length, len(self.tokens) - self._stop_window) :])
+            if any(text in tail for text in self.sampling.stop):
+                return "stop"
+        return "length" if len(self.tokens) >= self.limit else None
+
+    def completion(self, reason: StopReason) -> Completion:
+        return Completion(self.tokens[self._prompt_length :], self._logp, self._versions, reason)

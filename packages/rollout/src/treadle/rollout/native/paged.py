@@ -1,0 +1,58 @@
+"""Decodes on treadle's attention, from a KV cache that holds each shared prefix once."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from treadle.engines.models import packed_inputs
+from treadle.kernels import Segments, attention
+from treadle.rollout.native.job import Job
+from treadle.rollout.native.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+class PagedDecoder:
+    """Prompts and single new tokens run together in one pass, so jobs join and leave at any step."""
+
+    def __init__(self, model: PreTrainedModel, cache_tokens: int, pass_tokens: int) -> None:
+        self._model = model
+        self._device = model.device
+        self._cache_tokens = cache_tokens
+        self._pass_tokens = pass_tokens
+        self._cache: list[tuple[Tensor, Tensor]] = []  # for each call of attention: [slots, heads, size]
+        self.reset()
+
+    def reset(self, *, free: bool = False) -> None:
+        self._scheduler = Scheduler(self._cache_tokens, self._pass_tokens)
+        if free:
+            self._cache.clear()
+
+    def step(self, jobs: Sequence[Job]) -> tuple[list[Job], Tensor]:
+        plan = self._scheduler.plan(jobs)
+        columns = torch.tensor([plan.tokens, plan.positions, plan.writes]).to(self._device, non_blocking=True)
+        keys = torch.frombuffer(bytearray().join(plan.paths), dtype=torch.int32)
+        segments = Segments.from_counts(keys, [*map(len, plan.paths)], plan.counts, self._device)
+        lasts = torch.tensor(plan.lasts, dtype=torch.long).to(self._device, non_blocking=True)
+        return plan.ready, self._logits(columns, segments, lasts)
+
+    def _logits(self, columns: Tensor, segments: Segments, lasts: Tensor) -> Tensor:
+        tokens, positions, writes = columns
+        calls = itertools.count()
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+            if (call := next(calls)) == len(self._cache):
+                slots = self._cache_tokens + 1
+                self._cache.append((k.new_empty(slots, *k.shape[1:]), v.new_empty(slots, *v.shape[1:])))
+            keys, values = self._cache[call]
+            return attention(
+                q, keys.index_copy_(0, writes, k), values.index_copy_(0, writes, v), segments, **options
+            )
+
+        return self._model(**packed_inputs(tokens, positions, attend), logits_to_keep=lasts).logits[0]

@@ -1,0 +1,66 @@
+"""The sampler's own copy of the weights."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from treadle.kernels import FrozenLinear
+from treadle.protocol import Weights
+
+logger = logging.getLogger(__name__)
+
+
+class _Frozen(NamedTuple):
+    layer: FrozenLinear
+    transposed: bool  # GPT-2 stores a weight as [in, out]
+    bias: str | None
+
+
+class WeightStore:
+    """Writes tensors, by their transformers names, to wherever `model` keeps them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._plain = dict(model.named_parameters())
+        self._shapes = {name: tuple(parameter.shape) for name, parameter in self._plain.items()}
+        self._frozen: dict[str, list[_Frozen]] = {}  # a tied weight is in several layers
+
+    def freeze_linears(self, trial: Callable[[], object]) -> None:
+        """Repacks the linear layers for decoding, unless `trial` shows that the model reads their weights."""
+        from transformers.pytorch_utils import Conv1D  # slow to import
+
+        name_of = {parameter: name for name, parameter in self._plain.items()}
+        modules = self._model.named_modules(remove_duplicate=False)
+        layers: dict[str, Any] = {
+            path: layer for path, layer in modules if type(layer) in (nn.Linear, Conv1D)
+        }
+        for path, layer in layers.items():
+            transposed = isinstance(layer, Conv1D)
+            frozen = FrozenLinear(layer.weight.T if transposed else layer.weight, layer.bias)
+            self._model.set_submodule(path, frozen)
+            entry = _Frozen(frozen, transposed, name_of.get(layer.bias))
+            self._frozen.setdefault(name_of[layer.weight], []).append(entry)
+        try:
+            trial()
+        except AttributeError as error:
+            logger.info("%s keeps its own linear layers: %r", type(self._model).__name__, error)
+            self._frozen.clear()
+            for path, layer in layers.items():
+                self._model.set_submodule(path, layer)
+        self._plain = {name_of[p]: p for p in self._model.parameters() if p in name_of}
+
+    def check(self, weights: Weights) -> None:
+        """Refuses an update that is not of exactly this model."""
+        if odd := sorted({name for name, _ in self._shapes.items() ^ weights.shapes.items()}):
+            raise ValueError(f"{len(odd)} weights are missing, unknown or of another shape, such as {odd[0]}")
+
+    @torch.no_grad()
+    def write(self, bucket: Mapping[str, Tensor]) -> None:
+        for name, tensor in bucket.items():
+            if name in self._plain:
+                self._plain[name].copy_(tensor)
+            for layer, transposed, bias in self._frozen.get(name, ()):
+                layer.load(tensor.T if transposed else tensor, bucket[bias] if bias else None)

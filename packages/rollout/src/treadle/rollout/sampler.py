@@ -1,0 +1,24 @@
+"""What every generation back end offers."""
+
+from typing import Protocol
+
+from treadle.protocol import Completion, Request, Weights
+
+
+class Sampler(Protocol):
+    """Takes token ids and gives token ids."""
+
+    async def generate(self, request: Request) -> Completion:
+        """Continues the request's tokens. Concurrent calls are batched."""
+
+    async def abort(self, request_id: str | None = None) -> list[str]:
+        """Ends one request, or all, with what they have so far. Returns the ids that it stopped."""
+
+    async def load(self, weights: Weights, version: int) -> None:
+        """Takes new weights and forgets what the old ones computed. Running requests go on."""
+
+    async def sleep(self) -> None:
+        """Gives up the device's memory. Requests wait until `wake(cache=True)`."""
+
+    async def wake(self, *, cache: bool) -> None:
+        """Takes memory for the weights, which is enough for `load`, and with `cache` generates again."""

@@ -1,0 +1,20 @@
+# GRPO teaches a small model one-step word problems, in a few minutes on a CPU.
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: ../examples/arithmetic/train.jsonl
+  val: ../examples/arithmetic/val.jsonl
+reward:
+  function: last_number
+rollout:
+  backend: native
+  n: 8
+  max_tokens: 24
+actor:
+  lr: 2.0e-5
+run:
+  dir: ../runs/quickstart
+  steps: 30
+  prompts_per_step: 8
+  eval_every: 10
+  save_every: 0

@@ -1,0 +1,89 @@
+"""Places engines and the sampler, and gives handles whose methods are awaited."""
+
+import asyncio
+import ctypes
+import platform
+from collections.abc import Collection
+from pathlib import Path
+from typing import Literal
+
+from treadle.engines import Engine, EngineOptions, models
+from treadle.protocol import DataProto, Loss, Metrics, SameProcess, on_compute_thread
+from treadle.rollout import NativeSampler, Sampler
+from treadle.trainer.config import Config
+from treadle.trainer.metrics import StepMetrics
+
+Role = Literal["actor", "critic", "reference"]
+
+_INFER_PHASE = {"actor": "old_log_prob", "critic": "values", "reference": "ref"}  # verl's names
+
+
+class EngineHandle:
+    """An `Engine` that computes off the event loop. Its calls are timed under its role."""
+
+    def __init__(self, role: Role, engine: Engine, metrics: StepMetrics) -> None:
+        self._role = role
+        self._engine = engine
+        self._metrics = metrics
+
+    async def infer(self, batch: DataProto, outputs: Collection[str]) -> DataProto:
+        with self._metrics.timing(_INFER_PHASE[self._role]):
+            return await on_compute_thread(self._engine.infer, batch, outputs)
+
+    async def update(self, batch: DataProto, loss: Loss) -> Metrics:
+        with self._metrics.timing(f"update_{self._role}"):
+            metrics = await on_compute_thread(self._engine.update, batch, loss)
+        return {name if "/" in name else f"{self._role}/{name}": value for name, value in metrics.items()}
+
+    async def send_to(self, sampler: Sampler, version: int) -> None:
+        with self._metrics.timing("update_weights"):
+            weights = self._engine.manifest(SameProcess())
+            await asyncio.gather(
+                on_compute_thread(self._engine.send, weights), sampler.load(weights, version)
+            )
+
+    async def save(self, path: Path) -> None:
+        await on_compute_thread(self._engine.save, path)
+
+    async def load(self, path: Path) -> None:
+        await on_compute_thread(self._engine.load, path)
+
+    async def export(self, path: Path) -> None:
+        await on_compute_thread(self._engine.export, path)
+
+
+class LocalCluster:
+    """Everything in this process, on one device."""
+
+    def __init__(self, config: Config, metrics: StepMetrics) -> None:
+        self._config = config
+        self._metrics = metrics
+        self.device = models.default_device()
+        self.dtype = models.compute_dtype(config.model.dtype, self.device)
+        if self.device.type == "cpu":
+            _keep_freed_memory()
+
+    async def engine(self, role: Role, options: EngineOptions) -> EngineHandle:
+        engine = await on_compute_thread(
+            Engine,
+            self._config.model,
+            options,
+            head="value" if role == "critic" else "logp",
+            temperature=self._config.rollout.temperature,
+            device=self.device,
+        )
+        return EngineHandle(role, engine, self._metrics)
+
+    async def sampler(self, longest: int) -> Sampler:
+        config = self._config
+        return await on_compute_thread(
+            NativeSampler, config.model, config.rollout, longest=longest, device=self.device
+        )
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns large blocks to the kernel at once, so each new tensor would fault its pages in."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for parameter, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(parameter, value)

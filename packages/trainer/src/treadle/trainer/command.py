@@ -1,0 +1,44 @@
+"""The command line of an app."""
+
+import argparse
+import asyncio
+import os
+import sys
+from collections.abc import Callable, Coroutine, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from treadle.protocol import UserError
+from treadle.trainer.config import as_yaml, describe_keys, load_config
+
+C = TypeVar("C")
+
+
+def run_command(
+    name: str, schema: type[C], app: Callable[[C], Coroutine[Any, Any, None]], argv: Sequence[str] | None
+) -> None:
+    """Reads the config and runs `app`. A fault of the user's exits with status 2 and no traceback."""
+    keys = (f"  {key} ({default})\n      {meaning}" for key, default, meaning in describe_keys(schema))
+    parser = argparse.ArgumentParser(
+        prog=f"treadle {name}",
+        description=app.__doc__,
+        epilog="keys, with their defaults:\n" + "\n".join(keys),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--config", type=Path, metavar="FILE", help="a YAML file of keys")
+    parser.add_argument("--print-config", action="store_true", help="print the whole config, and stop")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="replaces what the file says")
+    arguments = parser.parse_intermixed_args(argv)
+    os.chdir(os.environ.get("BUILD_WORKING_DIRECTORY", "."))  # where the user of `bazel run` stands
+    try:
+        config = load_config(schema, arguments.config, arguments.overrides)
+        if arguments.print_config:
+            print(as_yaml(config), end="")
+        else:
+            asyncio.run(app(config))
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        print("Interrupted. The same command resumes from the last checkpoint.", file=sys.stderr)
+        sys.exit(130)

@@ -1,0 +1,167 @@
+"""The trainer's own options, and the sections that every app with rollouts has."""
+
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from treadle.algos import Aggregation, Estimator
+from treadle.engines import EngineOptions, ModelOptions, TrainOptions
+from treadle.protocol import Sampling, UserError, option
+from treadle.rollout import NativeOptions, RewardOptions
+
+Sources = str | tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    """The prompts."""
+
+    train: Sources = option(
+        ..., "A .jsonl, .json, .parquet or .csv file, a hub id, or a list of them.", path=True
+    )
+    val: Sources | None = option(None, "Held-out prompts, in the same forms.", path=True)
+    prompt_key: str = option("prompt", "The column with the text or the chat messages.")
+    answer_key: str | None = option(
+        None, "The column with the answer; null is reward_model.ground_truth, else answer."
+    )
+    shuffle: bool = option(True, "Take the prompts in a new order each epoch.")
+    epochs: int | None = option(
+        None, "Stop after this many passes; null is 1, or with run.steps no limit.", ge=1
+    )
+    max_prompt_tokens: int | None = option(
+        None, "The longest prompt; null is what leaves room for the response in the model's context.", ge=1
+    )
+    overlong: Literal["error", "drop"] = option("error", "What to do about a longer prompt.")
+    chat_template: str | None = option(
+        None, "A Jinja template, or its file, to replace the tokenizer's.", path=True
+    )
+    chat_template_kwargs: dict[str, Any] = option(
+        dict, "Variables for the template, such as enable_thinking."
+    )
+    raw_text: bool = option(
+        False, "Give text prompts to the model as they are, not as a user's chat message."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolloutOptions(NativeOptions, Sampling):
+    """How responses are generated for training."""
+
+    backend: Literal["native"] = option(..., "What generates.")
+    n: int = option(8, "The responses to each prompt.", ge=1)
+    max_staleness: Literal[0] = option(0, "How many updates old a response may be when it is trained on.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValidationOptions:
+    """How responses are generated for data.val."""
+
+    n: int = option(1, "The responses to each prompt.", ge=1)
+    max_tokens: int | None = option(None, "The most new tokens; null is rollout.max_tokens.", ge=1)
+    temperature: float = option(0.0, "As rollout.temperature; 0 is greedy.", ge=0)
+    top_p: float = option(1.0, "As rollout.top_p.", gt=0, le=1)
+    top_k: int | None = option(None, "As rollout.top_k.", ge=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlgorithmOptions:
+    """What is learned from the rewards."""
+
+    advantage: Literal["grpo", "gae"] = option("grpo", "The advantage estimator; gae brings a critic.")
+    divide_by_std: bool = option(True, "For grpo: divide by the group's standard deviation.")
+    gamma: float = option(1.0, "For gae: the discount.", ge=0, le=1)
+    lam: float = option(1.0, "For gae: 1 trusts the rewards alone, 0 the critic.", ge=0, le=1)
+    loss: Literal["vanilla"] = option("vanilla", "The policy loss; vanilla is PPO's clipped loss.")
+    clip_low: float = option(0.2, "The ratio is clipped below 1 minus this.", ge=0, le=1)
+    clip_high: float = option(0.2, "The ratio is clipped above 1 plus this.", ge=0)
+    ratio_cap: float = option(3.0, "The largest ratio that a negative advantage is multiplied by.", gt=1)
+    aggregation: Aggregation = option("token-mean", "How the losses of tokens add up.")
+    kl_coef: float = option(
+        0.0, "The weight of the KL to the starting model; above 0 it brings a reference.", ge=0
+    )
+    kl_estimator: Estimator = option("k3", "How that KL is estimated.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActorOptions(TrainOptions):
+    """The model that is trained."""
+
+    minibatch: int | None = option(None, "The prompts in one update; null is all of the step's.", ge=1)
+    epochs: int = option(1, "The passes over each step's responses.", ge=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CriticOptions(TrainOptions):
+    """The value model. It starts from `model`, and is updated whenever the actor is."""
+
+    lr: float = option(1e-5, "The learning rate.", ge=0)
+    clip: float = option(0.5, "An update gains nothing from moving a value further than this.", gt=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReferenceOptions(EngineOptions):
+    """The frozen starting model, for the KL."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterOptions:
+    """Where the models run."""
+
+    kind: Literal["local"] = option("local", "local is this process.")
+    workers: Literal[1] = option(1, "The training ranks.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """How long the run is, and what it writes."""
+
+    dir: Path = option(Path("runs/default"), "The folder for all outputs. A run resumes from what is there.")
+    steps: int | None = option(None, "Stop after this many steps; null leaves it to data.epochs.", ge=1)
+    prompts_per_step: int = option(4, "The prompts in a step.", ge=1)
+    seed: int = option(0, "Fixes the order of the data and all sampling.", ge=0)
+    save_every: int = option(20, "The steps between checkpoints; 0 saves only at the end.", ge=0)
+    keep_checkpoints: int = option(2, "How many of the newest checkpoints are kept.", ge=1)
+    eval_every: int = option(
+        20, "The steps between validations, beside those at the start and the end.", ge=0
+    )
+    samples_per_step: int = option(
+        64, "The most training responses of a step that are written to samples/.", ge=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """An app adds its own sections to these."""
+
+    model: ModelOptions
+    data: DataOptions
+    reward: RewardOptions
+    rollout: RolloutOptions
+    validation: ValidationOptions = field(default_factory=ValidationOptions)
+    cluster: ClusterOptions = field(default_factory=ClusterOptions)
+    run: RunOptions = field(default_factory=RunOptions)
+
+    def __post_init__(self) -> None:
+        if not self.data.train:
+            raise UserError("data.train: name at least one file or hub id.")
+        if self.rollout.temperature == 0:
+            raise UserError(
+                "rollout.temperature: greedy responses leave nothing to learn from. Set it above 0."
+            )
+        if not self.data.val:
+            refuse_unused(self, "validation", "without data.val")
+        elif self.validation.temperature == 0:
+            refuse_unused(self, "validation", "at validation.temperature 0", "top_p", "top_k")
+
+    @property
+    def validation_sampling(self) -> Sampling:
+        own = {name: getattr(self.validation, name) for name in ("temperature", "top_p", "top_k")}
+        return replace(self.rollout, max_tokens=self.validation.max_tokens or self.rollout.max_tokens, **own)
+
+
+def refuse_unused(config: Config, section: str, reason: str, *names: str) -> None:
+    """Raises if one of the named options of `section`, or any if none is named, is not at its default."""
+    options = getattr(config, section)
+    for declared in fields(options):
+        if (declared.name in names or not names) and getattr(options, declared.name) != declared.default:
+            raise UserError(f"{section}.{declared.name}: this has no effect {reason}. Leave it out.")

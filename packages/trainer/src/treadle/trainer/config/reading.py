@@ -1,0 +1,180 @@
+"""Turns a YAML file and `key=value` overrides into a checked config."""
+
+import dataclasses
+import difflib
+import os
+import re
+import typing
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pydantic
+import yaml
+
+from treadle.protocol import UserError
+
+C = TypeVar("C")
+
+# Text that is a path, and not a hub id or a module, even if there is no such file.
+_PATH = re.compile(r"^[./~]|\.(py|jsonl|json|parquet|csv|tsv|jinja|j2)$", re.IGNORECASE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    section: str
+    field: dataclasses.Field[Any]
+    type: Any
+
+
+def keys_of(schema: type) -> dict[str, Key]:
+    """Each `section.name` of a config class."""
+    return {
+        f"{section}.{field.name}": Key(section, field, typing.get_type_hints(options)[field.name])
+        for section, options in typing.get_type_hints(schema).items()
+        for field in dataclasses.fields(options)
+    }
+
+
+def load_config(schema: type[C], file: Path | None = None, overrides: Sequence[str] = ()) -> C:
+    """Relative paths start at `file` if they are in it, and otherwise at the working directory."""
+    keys = keys_of(schema)
+    tree: dict[str, dict[str, Any]] = {key.section: {} for key in keys.values()}
+
+    def put(name: str, value: Any, base: Path) -> None:
+        if name in tree and (value is None or isinstance(value, dict)):
+            for inner, item in (value or {}).items():
+                put(f"{name}.{inner}", item, base)
+            return
+        key, inside = _find(name, keys)
+        if inside:  # an entry of a free-form option, such as model.overrides.vocab_size
+            target = tree[key.section]
+            for part in [key.field.name, *inside[:-1]]:
+                target[part] = dict(target[part]) if isinstance(target.get(part), dict) else {}
+                target = target[part]
+            target[inside[-1]] = value
+        else:
+            tree[key.section][key.field.name] = _normalise(value, key, base)
+
+    for name, key in keys.items():
+        if isinstance(key.field.default, Path):
+            put(name, str(key.field.default), Path.cwd())
+    if file is not None:
+        for name, value in _read_file(file).items():
+            put(str(name), value, file.absolute().parent)
+    for override in overrides:
+        put(*_read_override(override, keys), Path.cwd())
+
+    strictness = pydantic.ConfigDict(allow_inf_nan=False)
+    try:
+        return pydantic.TypeAdapter(list[schema], config=strictness).validate_python([tree])[0]  # type: ignore[valid-type]
+    except pydantic.ValidationError as error:
+        raise UserError("\n".join(_explain(error, keys))) from None
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, where YAML would let the last one win."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if (name := str(key.value)) in seen:
+                raise yaml.MarkedYAMLError(
+                    problem=f"the key {name} is there twice", problem_mark=key.start_mark
+                )
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 reads 1e-6 as text.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]*\d[eE][-+]?\d+$"), "-+.0123456789"
+)
+
+
+def _read_file(file: Path) -> dict[Any, Any]:
+    try:
+        with file.open("rb") as stream:
+            tree = yaml.load(stream, _Loader) or {}
+    except OSError as error:
+        raise UserError(f"{file}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{file} is not valid YAML: {error}") from None
+    if not isinstance(tree, dict):
+        raise UserError(f"{file} must hold sections such as `model:`, with their keys indented below.")
+    return tree
+
+
+def _read_override(override: str, keys: dict[str, Key]) -> tuple[str, Any]:
+    name, equals, text = override.partition("=")
+    if not equals:
+        raise UserError(f"{override}: an override is key=value, and a config file follows --config.")
+    kinds = (keys[name].type, *typing.get_args(keys[name].type)) if name in keys else ()
+    is_list = text.startswith("[") and any(tuple in (kind, typing.get_origin(kind)) for kind in kinds)
+    is_text = str in kinds or Path in kinds
+    if is_text and text != "null" and not is_list and not text.startswith(("'", '"')):
+        return name, text  # 007, no and {{ x }} are not to be read as YAML
+    try:
+        return name, yaml.load(text, _Loader)
+    except yaml.YAMLError:
+        raise UserError(f"{name}: cannot read the value {text}. Put text in quotes.") from None
+
+
+def _find(name: str, keys: dict[str, Key]) -> tuple[Key, list[str]]:
+    """The key that `name` is, or lies inside, and the rest of `name`."""
+    parts = name.split(".")
+    key = keys.get(".".join(parts[:2]))
+    if key and (len(parts) == 2 or typing.get_origin(key.type) is dict):
+        return key, parts[2:]
+    sections = {key.section for key in keys.values()}
+    if name in sections:
+        raise UserError(
+            f"{name}: this is a section, with keys such as {next(k for k in keys if k.startswith(name))}."
+        )
+    elsewhere = [known for known in keys if known.endswith(f".{parts[-1]}")]
+    close = difflib.get_close_matches(name, [*keys, *sections], 1, 0.85) or elsewhere
+    close = close or difflib.get_close_matches(name, [*keys, *sections], 1)
+    raise UserError(
+        f"{name}: unknown key. " + (f"Did you mean {' or '.join(close)}?" if close else "See --help.")
+    )
+
+
+def _normalise(value: Any, key: Key, base: Path) -> Any:
+    if isinstance(value, bool) and {int, float} & {key.type, *typing.get_args(key.type)}:
+        return str(value).lower()  # so that it is refused, and not taken for 0 or 1
+    if isinstance(value, str) and key.type == tuple[str, ...]:
+        return [value]
+    if not (key.type is Path or key.field.metadata["path"]):
+        return value
+    if isinstance(value, list):
+        return [_normalise(item, key, base) for item in value]
+    if not isinstance(value, str) or not value:
+        return value
+    place, colon, name = value.rpartition(":") if re.search(r"\.py:\w+$", value) else (value, "", "")
+    path = os.path.abspath(base / os.path.expanduser(place))  # noqa: PTH100, PTH111
+    # A built-in reward's name is never a path, whatever lies beside the config.
+    exists = key.field.name != "function" and os.path.exists(path)  # noqa: PTH110
+    return path + colon + name if key.type is Path or _PATH.search(place) or exists else value
+
+
+def _explain(error: pydantic.ValidationError, keys: dict[str, Key]) -> Iterator[str]:
+    seen = set()
+    for problem in error.errors():
+        name = ".".join(map(str, problem["loc"][1:3]))
+        if name in seen:  # one for each member of a union
+            continue
+        seen.add(name)
+        if problem["type"] == "value_error":
+            yield f"{name}{': ' if name else ''}{problem['ctx']['error']}"
+        elif problem["type"] == "missing" and len(problem["loc"]) == 3:
+            choices = (
+                typing.get_args(keys[name].type)
+                if typing.get_origin(keys[name].type) is typing.Literal
+                else ()
+            )
+            hint = (
+                f"Set it to {' or '.join(choices)}." if choices else keys[name].field.metadata["description"]
+            )
+            yield f"{name}: this key is required. {hint}"
+        else:
+            yield f"{name}: {problem['msg'].replace('Input', 'the value', 1)}, not {problem['input']!r}."

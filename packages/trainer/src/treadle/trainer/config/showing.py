@@ -1,0 +1,39 @@
+"""Writes a config, and the keys that it can have, as text."""
+
+import dataclasses
+import json
+import typing
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from treadle.trainer.config.reading import keys_of
+
+
+def as_plain(value: Any) -> Any:
+    """A config as dicts, lists and scalars."""
+    if dataclasses.is_dataclass(value):
+        return {field.name: as_plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, tuple):
+        return list(value)
+    if callable(value):
+        return f"{getattr(value, '__module__', '')}:{getattr(value, '__qualname__', type(value).__name__)}"
+    return str(value) if isinstance(value, Path) else value
+
+
+def as_yaml(config: Any) -> str:
+    return yaml.safe_dump(as_plain(config), sort_keys=False, allow_unicode=True)
+
+
+def describe_keys(schema: type) -> list[tuple[str, str, str]]:
+    """Each key's name, default and meaning."""
+    rows = []
+    for name, key in keys_of(schema).items():
+        default = key.field.default_factory() if callable(key.field.default_factory) else key.field.default
+        meaning = key.field.metadata["description"]
+        if typing.get_origin(key.type) is typing.Literal:
+            meaning += f" One of: {', '.join(map(str, typing.get_args(key.type)))}."
+        shown = "required" if default is dataclasses.MISSING else json.dumps(as_plain(default)).strip('"')
+        rows.append((name, shown, meaning))
+    return rows

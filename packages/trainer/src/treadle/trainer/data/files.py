@@ -1,0 +1,121 @@
+"""Reads the rows of a file or a hub data set."""
+
+import csv
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from treadle.protocol import UserError
+
+Numbered = Iterable[tuple[int, Any]]
+
+
+def read_rows(source: str, split: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row with its place, for messages. Rows count from 1; in JSON Lines they are the lines.
+
+    Args:
+        split: `train` or `val`, for a hub id that names none.
+    """
+    path = Path(source)
+    readers = {".jsonl": _json_lines, ".json": _json, ".parquet": _parquet, ".csv": _csv, ".tsv": _csv}
+    reader = readers.get(path.suffix.lower())
+    if reader is None and path.is_file():
+        raise UserError(f"{source}: the name must end in one of {', '.join(readers)}.")
+    try:
+        for number, row in reader(path) if reader else _hub(source, split):
+            if not isinstance(row, dict):
+                raise UserError(
+                    f"{source}, row {number}: a row is an object with named columns, not {row!r:.60}."
+                )
+            yield f"{source}, row {number}", row
+    except UnicodeDecodeError:
+        raise UserError(f"{source} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise UserError(f"data.{split}: cannot read {source}: {error.strerror or error}") from None
+
+
+def _json_lines(path: Path) -> Numbered:
+    with path.open(encoding="utf-8-sig") as lines:
+        for number, line in enumerate(lines, 1):
+            try:
+                if line.strip():
+                    yield number, json.loads(line)
+            except json.JSONDecodeError as error:
+                raise UserError(
+                    f"{path}, row {number}: not valid JSON. {error.msg}: column {error.pos + 1}."
+                ) from None
+
+
+def _json(path: Path) -> Numbered:
+    try:
+        rows = json.loads(path.read_text(encoding="utf-8-sig"))
+    except json.JSONDecodeError as error:
+        if error.msg == "Extra data":  # `Dataset.to_json` writes JSON Lines, whatever the name
+            return _json_lines(path)
+        raise UserError(f"{path}: not valid JSON. {error}.") from None
+    return enumerate(rows if isinstance(rows, list) else [rows], 1)
+
+
+def _parquet(path: Path) -> Numbered:
+    import pyarrow.parquet  # slow to import
+
+    try:
+        with path.open("rb") as file:
+            batches = pyarrow.parquet.ParquetFile(file).iter_batches()
+            yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+    except pyarrow.ArrowException as error:
+        raise UserError(f"{path}: not valid Parquet. {error}") from None
+
+
+def _csv(path: Path) -> Numbered:
+    """Every cell stays text, so that answers such as 007 and NA survive. The header is row 1."""
+    csv.field_size_limit(sys.maxsize)
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        first = next((line for line in file if line.strip()), "")
+        file.seek(0)
+        reader = csv.reader(file, delimiter=max(",;\t", key=first.count), strict=True)
+        header: list[str] = []
+        try:
+            for number, cells in enumerate(reader, 1):
+                if not any(cell.strip() for cell in cells):
+                    continue
+                if not header:
+                    header = [cell.strip() for cell in cells]
+                    if repeated := [name for name in header if name and header.count(name) > 1]:
+                        raise UserError(f"{path}: two columns are named {repeated[0]!r}.")
+                elif len(cells) != len(header):
+                    raise UserError(
+                        f"{path}, row {number}: {len(cells)} cells, but the header has {len(header)}."
+                    )
+                else:
+                    yield (
+                        number,
+                        {
+                            name: cell.replace("\r\n", "\n")
+                            for name, cell in zip(header, cells, strict=True)
+                            if cell
+                        },
+                    )
+        except csv.Error as error:
+            raise UserError(f"{path}, line {reader.line_num}: not valid CSV: {error}.") from None
+
+
+def _hub(source: str, split: str) -> Numbered:
+    """`source` is `name`, `name:subset` or `name:subset:split`."""
+    import datasets  # slow to import
+
+    name, subset, named, *_ = [*source.split(":"), "", ""]
+    try:
+        splits = datasets.load_dataset(name, subset or None)
+    except Exception as error:  # the hub's client has exception classes of its own
+        raise UserError(
+            f"data.{split}: {source} is no file, and does not load as a data set: {error}"
+        ) from None
+    wanted = [named] if named else ["train"] if split == "train" else ["validation", "test"]
+    if not (found := [choice for choice in wanted if choice in splits]):
+        raise UserError(
+            f"data.{split}: {source} has the splits {', '.join(splits)}. Write {name}:{subset}:SPLIT."
+        )
+    return enumerate(splits[found[0]], 1)

@@ -1,0 +1,168 @@
+"""Checks rows and turns them into tokenised prompts."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from treadle.protocol import UserError
+from treadle.trainer.config import DataOptions
+from treadle.trainer.data.files import read_rows
+
+_ANSWER_KEYS = ("reward_model.ground_truth", "answer")
+_CHUNK = 1024  # rows that are tokenised at once
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    place: str  # the file and row
+    tokens: np.ndarray
+    data_source: str
+    ground_truth: Any
+    extra_info: dict[str, Any]
+
+
+class PromptMaker:
+    """Reads `data.train` or `data.val`.
+
+    Args:
+        context: the most tokens that the model takes, if there is a limit.
+        needs_answer: whether the reward cannot do without `ground_truth`.
+    """
+
+    def __init__(
+        self, options: DataOptions, tokenizer: Any, context: int | None, *, needs_answer: bool
+    ) -> None:
+        self._options = options
+        self._tokenizer = tokenizer
+        self._context = context
+        self._needs_answer = needs_answer or options.answer_key is not None
+        self._has_template = bool(tokenizer.chat_template)
+
+    def read(self, split: str, max_tokens: int) -> tuple[list[Prompt], int]:
+        """The prompts that leave room for `max_tokens`, and the number of those that were dropped."""
+        limit, why = self._limit(max_tokens)
+        sources = getattr(self._options, split) or ()
+        prompts, dropped = [], 0
+        for source in [sources] if isinstance(sources, str) else sources:
+            before = len(prompts) + dropped
+            for prompt in self._prompts(source, split):
+                if limit is None or len(prompt.tokens) <= limit:
+                    prompts.append(prompt)
+                elif self._options.overlong == "drop":
+                    dropped += 1
+                else:
+                    raise UserError(
+                        f"{prompt.place}: the prompt has {len(prompt.tokens):,} tokens, over {why}.\n"
+                        "Raise the limit, or set data.overlong=drop to leave such rows out."
+                    )
+            if len(prompts) + dropped == before:
+                raise UserError(f"data.{split}: {source} has no rows.")
+        if dropped and not prompts:
+            raise UserError(f"data.{split}: all {dropped:,} prompts are over {why}.")
+        return prompts, dropped
+
+    def _limit(self, max_tokens: int) -> tuple[int | None, str]:
+        limit = self._options.max_prompt_tokens
+        if self._context is None or (limit is not None and limit + max_tokens <= self._context):
+            return limit, f"data.max_prompt_tokens ({limit or 0:,})"
+        if max_tokens >= self._context:
+            raise UserError(
+                f"rollout.max_tokens or validation.max_tokens: {max_tokens:,} leaves no room for a prompt "
+                f"in the model's context of {self._context:,} tokens. Lower it."
+            )
+        limit = self._context - max_tokens
+        return limit, (
+            f"the {limit:,} that data.max_prompt_tokens can be "
+            f"(the model's context of {self._context:,}, less max_tokens of {max_tokens:,})"
+        )
+
+    def _prompts(self, source: str, split: str) -> Iterator[Prompt]:
+        rows = read_rows(source, split)
+        while chunk := list(itertools.islice(rows, _CHUNK)):
+            texts = [self._render(place, row) for place, row in chunk]
+            # A chat template writes its own special tokens.
+            for templated, run in itertools.groupby(zip(texts, chunk, strict=True), lambda pair: pair[0][1]):
+                rendered, placed = zip(*run, strict=True)
+                encoded = self._tokenizer(
+                    [text for text, _ in rendered], add_special_tokens=not templated, verbose=False
+                )
+                for tokens, (place, row) in zip(encoded["input_ids"], placed, strict=True):
+                    if not tokens:
+                        raise UserError(f"{place}: the prompt has no tokens.")
+                    yield self._prompt(place, row, tokens, source)
+
+    def _render(self, place: str, row: dict[str, Any]) -> tuple[str, bool]:
+        """The prompt's text, and whether the chat template made it."""
+        key = self._options.prompt_key
+        if (value := _lookup(row, key)) is None:
+            raise _missing(place, row, key, "data.prompt_key")
+        if row.get("images") or row.get("videos"):
+            raise UserError(f"{place}: the row has images or videos, and only text is supported.")
+        if isinstance(value, str):
+            if not value.strip():
+                raise UserError(f"{place}: {key!r} is empty.")
+            if self._options.raw_text or not self._has_template:
+                return _encodable(place, value), False
+            value = [{"role": "user", "content": value}]
+        if not isinstance(value, list) or not value or not all(map(_is_message, value)):
+            raise UserError(
+                f"{place}: {key!r} must be text, or messages with a role and content, not {value!r:.80}."
+            )
+        if not self._has_template:
+            raise UserError(
+                f"{place}: the tokenizer has no chat template for messages. Set data.chat_template."
+            )
+        # Parquet gives every message the fields of all the others, as nulls.
+        messages = [{name: part for name, part in message.items() if part is not None} for message in value]
+        options = {"add_generation_prompt": True, **self._options.chat_template_kwargs}
+        try:
+            text = self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise UserError(f"{place}: the chat template (data.chat_template) fails: {error}") from None
+        return _encodable(place, text), True
+
+    def _prompt(self, place: str, row: dict[str, Any], tokens: list[int], source: str) -> Prompt:
+        keys = (self._options.answer_key,) if self._options.answer_key else _ANSWER_KEYS
+        answer = next((value for key in keys if (value := _lookup(row, key)) is not None), None)
+        if answer is None and self._needs_answer:
+            raise _missing(place, row, keys[-1], "data.answer_key")
+        if not isinstance(extra := row.get("extra_info") or {}, dict):
+            raise UserError(f"{place}: 'extra_info' must be an object, not {extra!r:.60}.")
+        data_source = row.get("data_source") or (Path(source).stem if os.path.exists(source) else source)  # noqa: PTH110
+        return Prompt(place, np.array(tokens, np.int32), str(data_source), answer, extra)
+
+
+def _lookup(row: Any, key: str) -> Any:
+    """A column, or with dots an entry inside one."""
+    if key in row:
+        return row[key]
+    for part in key.split("."):
+        row = row.get(part) if isinstance(row, dict) else None
+    return row
+
+
+def _missing(place: str, row: dict[str, Any], column: str, key: str) -> UserError:
+    present = ", ".join(name for name, value in row.items() if value is not None) or "nothing"
+    return UserError(f"{place}: no value for {column!r}; the row has {present}. Add it, or set {key}.")
+
+
+def _is_message(message: Any) -> bool:
+    return (
+        isinstance(message, dict)
+        and "role" in message
+        and (message.get("content"), message.get("tool_calls")) != (None, None)
+    )
+
+
+def _encodable(place: str, text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise UserError(f"{place}: the prompt holds half of a Unicode surrogate pair.") from None
+    return text

@@ -1,0 +1,85 @@
+"""The figures of a step, under verl's names."""
+
+import contextlib
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from treadle.protocol import Metrics
+from treadle.trainer.episodes import Episode
+
+
+class StepMetrics:
+    """Collects one step's figures. Those logged several times are averaged; times and counts add up."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, list[float]] = defaultdict(list)
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            self._values[name].append(value)
+
+    @contextlib.contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.log({f"timing_s/{phase}": time.perf_counter() - start})
+
+    def take(self) -> Metrics:
+        values, self._values = self._values, defaultdict(list)
+        summed = [
+            name for name in values if name.startswith("timing_s/") or name.endswith("/skipped_updates")
+        ]
+        return {name: sum(found) / (1 if name in summed else len(found)) for name, found in values.items()}
+
+
+def training_metrics(episodes: Sequence[Episode], seconds: float) -> Metrics:
+    responses = [len(episode.transcript.response) for episode in episodes]
+    prompts = [len(episode.prompt.tokens) for episode in episodes]
+    figures = _figures(episodes)
+    return {
+        **_spread("critic/rewards", figures.pop("score", [])),
+        **{f"reward/{name}/mean": statistics.fmean(values) for name, values in figures.items()},
+        "reward/failures": sum(episode.score is None for episode in episodes),
+        **_spread("response_length", responses),
+        "response_length/clip_ratio": statistics.fmean(
+            e.transcript.stop_reason == "length" for e in episodes
+        ),
+        **_spread("prompt_length", prompts),
+        "timing_s/step": seconds,
+        "perf/total_num_tokens": sum(prompts) + sum(responses),
+        "perf/throughput": (sum(prompts) + sum(responses)) / seconds,
+        "perf/response_tokens_per_s": sum(responses) / seconds,
+    }
+
+
+def validation_metrics(episodes: Sequence[Episode], n: int) -> Metrics:
+    by_source = defaultdict(list)
+    for episode in episodes:
+        by_source[episode.prompt.data_source].append(episode)
+    metrics: Metrics = {}
+    for source, part in by_source.items():
+        for name, values in _figures(part).items():
+            key = f"val-core/{source}/reward" if name == "score" else f"val-aux/{source}/{name}"
+            metrics[f"{key}/mean@{n}"] = statistics.fmean(values)
+        metrics[f"val-aux/{source}/response_length/mean"] = statistics.fmean(
+            len(e.transcript.response) for e in part
+        )
+        metrics[f"val-aux/{source}/reward/failures"] = sum(episode.score is None for episode in part)
+    return metrics
+
+
+def _figures(episodes: Sequence[Episode]) -> dict[str, list[float]]:
+    """Each entry of the scores, over the episodes that have it."""
+    figures = defaultdict(list)
+    for episode in episodes:
+        for name, value in (episode.score or {}).items():
+            figures[name].append(value)
+    return figures
+
+
+def _spread(name: str, values: Sequence[float]) -> Metrics:
+    if not values:
+        return {}
+    return {f"{name}/mean": statistics.fmean(values), f"{name}/min": min(values), f"{name}/max": max(values)}

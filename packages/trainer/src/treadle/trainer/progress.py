@@ -1,0 +1,66 @@
+"""What the console shows."""
+
+import collections
+import datetime
+import statistics
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
+
+from treadle.protocol import Metrics
+
+
+class Display:
+    """A line for each step and, in a terminal, a live bar below the lines."""
+
+    def __init__(self) -> None:
+        # Messages quote files and rewards, whose text must not be read as markup.
+        self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+        columns = (SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
+        live = self._console.is_terminal
+        self._bar = Progress(
+            *columns, console=self._console, transient=True, refresh_per_second=2, disable=not live
+        )
+        self._task = self._bar.add_task("starting", total=None)
+        self._seconds: collections.deque[float] = collections.deque(maxlen=10)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def say(self, message: str) -> None:
+        self._console.print(message)
+
+    def warn(self, message: str) -> None:
+        self._console.print(f"warning: {message}", style="yellow")
+
+    def step(self, step: int, total: int, metrics: Metrics) -> None:
+        status = "training"
+        if "timing_s/step" in metrics:
+            self._seconds.append(metrics["timing_s/step"] + metrics.get("timing_s/testing", 0))
+            status = (
+                f"{datetime.timedelta(seconds=round(statistics.fmean(self._seconds) * (total - step)))} left"
+            )
+            parts = [
+                f"step {step:>{len(str(total))}}/{total}",
+                f"reward {metrics.get('critic/rewards/mean', float('nan')):.3f}",
+                f"length {metrics['response_length/mean']:.0f}",
+                f"{metrics['perf/response_tokens_per_s']:,.0f} tokens/s",
+                status,
+            ]
+            if failures := metrics["reward/failures"]:
+                parts.append(f"{failures:.0f} rewards failed")
+            self.say("  ".join(parts))
+        for name, value in metrics.items():
+            if name.startswith("val-core/"):
+                self._console.print(f"step {step}  {name} {value:.3f}", style="bold")
+            elif name.endswith("/skipped_updates") and value:
+                self.warn(
+                    f"The {name.partition('/')[0]}'s gradient was not finite, so its update was skipped."
+                )
+        self._bar.update(self._task, completed=step, total=total, description=status)

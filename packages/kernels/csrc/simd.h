@@ -58,6 +58,14 @@ inline float sum(Vec v) {
   return total;
 }
 
+// Calls body(start, count) for each vector of a row. Inlining makes the count a constant in the loop.
+template <class Body>
+__attribute__((flatten)) inline void for_vectors(int64_t length, Body body) {
+  int64_t start = 0;
+  for (; start + kLanes <= length; start += kLanes) body(start, kLanes);
+  if (start < length) body(start, static_cast<int>(length - start));
+}
+
 // e^x = 2^n * e^r with |r| <= ln(2) / 2, and e^r by its Taylor series. Exactly zero below -87.
 inline Vec exp(Vec x) {
   constexpr float kRound = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits

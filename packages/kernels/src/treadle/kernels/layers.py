@@ -1,16 +1,98 @@
-"""The element-wise layers of a transformer block."""
+"""The element-wise layers of a transformer block: one C++ pass on the CPU, plain PyTorch elsewhere."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from treadle.kernels import native
+
+_TYPE_NAMES = {torch.float32: "float32", torch.bfloat16: "bfloat16"}
+_PLAIN = (Tensor, nn.Parameter)  # a subclass, such as DTensor, may have no memory of its own
+_NORM_BLOCK = 64  # rows in one partial sum of the weight's gradient
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Llama's norm over the last dimension: weight * x / sqrt(mean(x^2) + eps)."""
-    wide = x.float()
-    return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+    if not (_suits_extension(x, weight) and weight.ndim == 1 and x.shape[-1] == weight.numel()):
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+    if torch.is_grad_enabled():
+        return _RmsNorm.apply(x, weight, eps)
+    return _run("rms_norm_", (x, weight), 1, eps)[0]
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """silu(gate) * up."""
-    return F.silu(gate) * up
+    """silu(gate) * up. The two halves of one product are read in place."""
+    if not (_suits_extension(gate, up) and gate.shape == up.shape):
+        return F.silu(gate) * up
+    if torch.is_grad_enabled():
+        return _Swiglu.apply(gate, up)
+    return _run("swiglu_", (gate, up), 1)[0]
+
+
+def _suits_extension(a: Tensor, b: Tensor) -> bool:
+    return (
+        not torch.compiler.is_compiling()  # the compiler fuses the plain form itself
+        and a.is_cpu
+        and b.is_cpu
+        and type(a) in _PLAIN
+        and type(b) in _PLAIN
+        and a.dtype == b.dtype
+        and a.dtype in _TYPE_NAMES
+        and a.ndim > 0
+        and a.numel() > 0
+        and native.extension() is not None
+    )
+
+
+def _run(kernel: str, inputs: tuple[Tensor, ...], count: int, *options: float) -> list[Tensor]:
+    """Calls a kernel that writes `count` contiguous outputs shaped as its first input."""
+    first = inputs[0]
+    width = first.shape[-1]
+    arguments: list[Any] = []
+    copies = []  # alive until the kernel returns
+    for x in inputs:
+        if x.is_contiguous():
+            arguments.append((x.data_ptr(), width))
+        else:
+            x = x.reshape(-1, width)
+            copies.append(x if x.stride(1) == 1 else x.contiguous())
+            arguments.append((copies[-1].data_ptr(), copies[-1].stride(0)))
+    outputs = [torch.empty_like(first, memory_format=torch.contiguous_format) for _ in range(count)]
+    arguments += [y.data_ptr() for y in outputs]
+    function = getattr(native.extension(), kernel + _TYPE_NAMES[first.dtype])
+    function(*arguments, *options, first.numel() // width, width, torch.get_num_threads())
+    return outputs
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.eps = eps
+        return _run("rms_norm_", (x, weight), 1, eps)[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, weight = ctx.saved_tensors
+        blocks = -(-x.shape[:-1].numel() // _NORM_BLOCK)
+        sums = x.new_zeros(blocks, len(weight), dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        address = 0 if sums is None else sums.data_ptr()
+        (d_x,) = _run("rms_norm_backward_", (x, weight, grad), 1, address, _NORM_BLOCK, ctx.eps)
+        return d_x, None if sums is None else sums.sum(0), None
+
+
+class _Swiglu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return _run("swiglu_", (gate, up), 1)[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return tuple(_run("swiglu_backward_", (*ctx.saved_tensors, grad), 2))

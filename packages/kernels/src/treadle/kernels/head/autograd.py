@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from treadle.kernels.head import chunk
-from treadle.kernels.head.chunk import Summary
+from treadle.kernels.head.chunk import Chunk, Summary
 from treadle.kernels.head.gradients import Gradients
 from treadle.kernels.head.spec import Head, TokenStats
 
@@ -70,18 +70,18 @@ def head_loss(
         # The graph stays, so that other tensors that the loss reads get their gradients too.
         return list(torch.autograd.grad(losses[-1], leaves, retain_graph=True, materialize_grads=True))
 
-    for first, end in _runs(offsets, capacity):
-        tokens = slice(offsets[first], offsets[end])
-        if tokens.stop - tokens.start <= capacity:
-            with chunk.compute(hidden, head, tokens) as logits:
+    with chunk.borrow_buffer(hidden, head) as buffer:
+        for first, end in _runs(offsets, capacity):
+            tokens = slice(offsets[first], offsets[end])
+            if tokens.stop - tokens.start <= capacity:
+                logits = Chunk(hidden, head, tokens, buffer)
                 summary = logits.summarize(table[tokens], top_k)
                 if grads := evaluate(first, end, summary):
                     logits.backward(summary, grads, gradients)
-            del logits  # frees an accelerator's buffer before the next is allocated
-        else:
-            summary = _summarize(hidden, head, table, top_k, tokens)
-            if grads := evaluate(first, end, summary):
-                _recompute(hidden, head, summary, grads, gradients, tokens)
+            else:
+                summary = _summarize(_chunks(hidden, head, tokens, buffer), table, top_k)
+                if grads := evaluate(first, end, summary):
+                    _backward(_chunks(hidden, head, tokens, buffer), summary, grads, gradients)
     return sum(losses, _Stored.apply(*inputs, gradients.finish()))
 
 
@@ -124,39 +124,39 @@ def _runs(offsets: Sequence[int], capacity: int) -> Iterator[tuple[int, int]]:
         first = end
 
 
-def _pieces(tokens: slice, capacity: int) -> list[slice]:
-    """Cuts `tokens` evenly into at least one chunk."""
+def _chunks(hidden: Tensor, head: Head, tokens: slice, buffer: Tensor) -> Iterator[Chunk]:
+    """Cuts `tokens` evenly into one chunk or more. Each overwrites the one before."""
     length = tokens.stop - tokens.start
-    count = max(1, -(-length // capacity))
-    cuts = [tokens.start + length * i // count for i in range(count + 1)]
-    return list(itertools.starmap(slice, itertools.pairwise(cuts)))
+    count = max(1, -(-length // chunk.capacity(hidden, head)))
+    for start, end in itertools.pairwise(tokens.start + length * i // count for i in range(count + 1)):
+        yield Chunk(hidden, head, slice(start, end), buffer)
 
 
-def _summarize(hidden: Tensor, head: Head, table: Tensor, top_k: int, tokens: slice) -> Summary:
-    parts = []
-    for piece in _pieces(tokens, chunk.capacity(hidden, head)):
-        with chunk.compute(hidden, head, piece) as logits:
-            parts.append(logits.summarize(table[piece], top_k))
-        del logits
+def _summarize(chunks: Iterator[Chunk], table: Tensor, top_k: int) -> Summary:
+    parts = [logits.summarize(table[logits.tokens], top_k) for logits in chunks]
     return Summary(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def _recompute(
-    hidden: Tensor, head: Head, summary: Summary, grads: list[Tensor], into: Gradients, tokens: slice
-) -> None:
-    for piece in _pieces(tokens, chunk.capacity(hidden, head)):
-        part = slice(piece.start - tokens.start, piece.stop - tokens.start)
-        with chunk.compute(hidden, head, piece) as logits:
-            logits.backward(Summary(*(x[part] for x in summary)), [x[part] for x in grads], into)
-        del logits
+def _backward(chunks: Iterator[Chunk], summary: Summary, grads: Sequence[Tensor], into: Gradients) -> None:
+    part = slice(0, 0)
+    for logits in chunks:
+        part = slice(part.stop, part.stop + len(logits.hidden))
+        logits.backward(Summary(*(x[part] for x in summary)), [x[part] for x in grads], into)
 
 
 class _Recomputed(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor | None, bias: Tensor | None, head: Head, table: Tensor, k: int
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        head: Head,
+        table: Tensor,
+        k: int,
     ) -> tuple[Tensor, ...]:
-        summary = _summarize(hidden, head, table, k, slice(0, len(hidden)))
+        with chunk.borrow_buffer(hidden, head) as buffer:
+            summary = _summarize(_chunks(hidden, head, slice(0, len(hidden)), buffer), table, k)
         ctx.head = dataclasses.replace(head, weight=None, bias=None)
         ctx.save_for_backward(hidden, weight, bias, *summary)
         ctx.mark_non_differentiable(summary.ids, summary.normalizer)
@@ -169,7 +169,9 @@ class _Recomputed(torch.autograd.Function):
         head = dataclasses.replace(ctx.head, weight=weight, bias=bias)
         one_chunk = len(hidden) <= chunk.capacity(hidden, head)
         gradients = Gradients(hidden, head, ctx.needs_input_grad, one_chunk=one_chunk)
-        _recompute(hidden, head, Summary(*summary), list(grads[:3]), gradients, slice(0, len(hidden)))
+        with chunk.borrow_buffer(hidden, head) as buffer:
+            chunks = _chunks(hidden, head, slice(0, len(hidden)), buffer)
+            _backward(chunks, Summary(*summary), grads[:3], gradients)
         return *gradients.finish(), None, None, None
 
 

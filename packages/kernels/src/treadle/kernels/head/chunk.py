@@ -1,8 +1,10 @@
 """The logits of a few tokens: their products, their statistics and their gradient."""
 
-import contextlib
+import importlib.util
 import math
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
@@ -10,15 +12,15 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.kernels.head import rows
+from treadle.kernels import native
+from treadle.kernels.head import memory, rows, rows_cpu
 from treadle.kernels.head.gradients import Gradients
 from treadle.kernels.head.spec import Head
 
 CPU_CHUNK_BYTES = 128 << 20
 ACCELERATOR_CHUNK_BYTES = 1 << 30
+MAX_CHUNK_TOKENS = 1 << 15  # Ascend launches at most 65,535 programs
 CPU_TILE = 2048  # ids in one product; an accelerator takes them all at once
-
-_spare: list[Tensor] = []  # CPU buffers between calls
 
 
 class Summary(NamedTuple):
@@ -41,35 +43,12 @@ def capacity(hidden: Tensor, head: Head) -> int:
     split = head.split
     vocab = math.ceil(split.vocab_size / split.group.size()) if split else local_vocab(hidden, head)
     budget = CPU_CHUNK_BYTES if hidden.is_cpu else ACCELERATOR_CHUNK_BYTES
-    return max(1, budget // (vocab * hidden.element_size()))
+    return min(max(1, budget // (vocab * hidden.element_size())), MAX_CHUNK_TOKENS)
 
 
-@contextlib.contextmanager
-def _borrow(like: Tensor, size: int) -> Iterator[Tensor]:
-    """A flat buffer. The CPU's is kept for the next call, since fresh pages cost more than the row passes."""
-    if not like.is_cpu:
-        yield like.new_empty(size)
-        return
-    size *= like.element_size()
-    try:
-        buffer = _spare.pop()
-    except IndexError:
-        buffer = None
-    if buffer is None or len(buffer) < size:
-        with torch.inference_mode(False):  # a later call may be outside it
-            buffer = like.new_empty(max(size, CPU_CHUNK_BYTES), dtype=torch.uint8)
-    yield buffer[:size].view(like.dtype)
-    _spare.append(buffer)
-
-
-@contextlib.contextmanager
-def compute(hidden: Tensor, head: Head, tokens: slice) -> Iterator["Chunk"]:
-    """The chunk for `hidden[tokens]`, valid inside the block."""
-    part = hidden.detach()[tokens]
-    with _borrow(part, len(part) * local_vocab(hidden, head)) as buffer:
-        with torch.no_grad():
-            chunk = Chunk(part, head, tokens, buffer)
-        yield chunk
+def borrow_buffer(hidden: Tensor, head: Head) -> AbstractContextManager[Tensor]:
+    """Room for the largest chunk of `hidden`."""
+    return memory.borrow(hidden, min(len(hidden), capacity(hidden, head)) * local_vocab(hidden, head))
 
 
 class Chunk:
@@ -78,15 +57,17 @@ class Chunk:
     A tile is merged with the others just as one rank's part of the vocabulary is.
     """
 
+    @torch.no_grad()
     def __init__(self, hidden: Tensor, head: Head, tokens: slice, buffer: Tensor) -> None:
+        hidden = hidden[tokens]
         self.hidden, self.split, self.tokens, self.buffer = hidden, head.split, tokens, buffer
         self.vocab = local_vocab(hidden, head)
         self.first_id = head.split.first_id if head.split else 0
         self.width = CPU_TILE if hidden.is_cpu else self.vocab
-        self.bias = None if head.bias is None else head.bias.detach().float().contiguous()
+        self.bias = None if head.bias is None else head.bias.float().contiguous()
         squash = head.scale / head.softcap if head.softcap else 0.0
         self.scaling = rows.Scaling(squash, (head.softcap or head.scale) / head.temperature)
-        self.passes = rows
+        self.passes = _passes(hidden)
         for columns, tile, _ in self._tiles():
             if head.weight is None:
                 tile.copy_(hidden[:, columns])
@@ -164,6 +145,15 @@ class Chunk:
         parts = part.new_empty(self.split.group.size(), *part.shape)
         dist.all_gather(list(parts), part.contiguous(), self.split.group)
         return parts
+
+
+def _passes(like: Tensor) -> ModuleType:
+    """The fastest implementation of `rows` for this device and type."""
+    if like.is_cpu and like.dtype in rows_cpu.TYPE_NAMES and native.extension():
+        return rows_cpu
+    if like.device.type in ("cuda", "npu") and importlib.util.find_spec("triton"):
+        return importlib.import_module("treadle.kernels.head.rows_triton")
+    return rows
 
 
 def _sum_repeats(values: Tensor, keys: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from treadle.kernels.head import memory
 from treadle.kernels.head.spec import Head
 
 
@@ -21,7 +22,7 @@ class Gradients:
             self.hidden = hidden.new_zeros(hidden.shape, dtype=dtype)
         if wanted[1] and head.weight is not None:
             dtype = hidden.dtype if one_chunk else torch.float32
-            self.weight = hidden.new_empty(head.weight.shape, dtype=dtype)
+            self.weight = memory.empty(head.weight.shape, dtype, hidden.device)
         if wanted[2] and head.bias is not None:
             self.bias = hidden.new_zeros(head.bias.shape, dtype=torch.float32)
 

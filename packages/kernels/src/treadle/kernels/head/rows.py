@@ -22,7 +22,7 @@ class Scaling(NamedTuple):
 
 def score(raw: Tensor, bias: Tensor | None, scaling: Scaling) -> Tensor:
     """Float32 scores, shaped as `raw`."""
-    biased = raw.float() if bias is None else raw + bias
+    biased = raw.float() if bias is None else raw.float() + bias
     return torch.tanh(biased * scaling.squash) if scaling.squash else biased
 
 

@@ -221,7 +221,7 @@ class DataProto:
                 {name: values[first:last] for name, values in self.token_fields.items()},
                 {name: values[start:stop] for name, values in self.row_fields.items()},
             )
-        index = np.atleast_1d(
+        index = np.ascontiguousarray(
             np.arange(len(self))[rows.numpy(force=True) if isinstance(rows, Tensor) else rows]
         )
         lengths = self.lengths[index]

@@ -1,10 +1,9 @@
 """Loads transformers models and adapts them, for the engine and for the native sampler."""
 
-from treadle.engines.models.attention import Attend, packed_inputs, packs, single_row
+from treadle.engines.models.attention import Attend, cache_bytes_per_token, packed_inputs, packs, single_row
 from treadle.engines.models.device import compute_dtype, default_device, free_memory
 from treadle.engines.models.loading import (
     ModelOptions,
-    cache_bytes_per_token,
     context_length,
     load_config,
     load_model,

@@ -44,6 +44,23 @@ def single_row(model: PreTrainedModel, tokens: Tensor) -> dict[str, Any]:
     return packed_inputs(tokens, positions, functools.partial(attention, segments=segments))
 
 
+@torch.no_grad()
+def cache_bytes_per_token(model: PreTrainedModel) -> int:
+    """The keys and values that a token leaves in all layers; an upper estimate if `model` does not pack."""
+    if not packs(model):
+        config = model.config.get_text_config()
+        width = model.get_input_embeddings().weight.shape[1]
+        return 2 * width * max(getattr(config, "num_hidden_layers", 1), 1) * model.dtype.itemsize
+    inputs, sizes = single_row(model, probe_tokens(model, 1)), []
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        sizes.append(k.nbytes + v.nbytes)
+        return inputs["attend"](q, k, v, **options)
+
+    model(**inputs | {"attend": attend})
+    return sum(sizes)
+
+
 def plug_in_attention(model: PreTrainedModel) -> None:
     """Switches `model` to packed inputs if attention alone mixes its tokens, in a way that we cover."""
     config = model.config.get_text_config()

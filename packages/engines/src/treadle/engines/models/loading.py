@@ -13,6 +13,7 @@ import transformers
 from treadle.engines.models.attention import plug_in_attention
 from treadle.engines.models.device import compute_dtype
 from treadle.engines.models.fusion import fuse_layers
+from treadle.engines.models.probing import is_causal
 from treadle.protocol import UserError, option
 
 if TYPE_CHECKING:
@@ -77,7 +78,9 @@ def read_model(options: ModelOptions, dtype: torch.dtype) -> PreTrainedModel:
 
 def load_model(options: ModelOptions, device: torch.device) -> PreTrainedModel:
     """The model on `device`, with those of treadle's kernels that it can take."""
-    model = read_model(options, compute_dtype(options.dtype, device)).to(device)  # type: ignore[arg-type]
+    model = read_model(options, compute_dtype(options.dtype, device)).to(device)
+    if not is_causal(model):
+        raise UserError(f"model.path: the tokens of {options.path} see later ones, so it is no causal model.")
     plug_in_attention(model)
     fuse_layers(model)
     return model
@@ -92,15 +95,6 @@ def context_length(config: PreTrainedConfig) -> int | None:
     if length and rope.get("rope_type") == "yarn" and rope.get("factor"):
         return max(length, int(rope["factor"] * rope.get("original_max_position_embeddings", length)))
     return length
-
-
-def cache_bytes_per_token(model: PreTrainedModel) -> int:
-    """An upper estimate of the keys and values that a token leaves in all layers."""
-    config = model.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", None) or 1
-    size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
-    width = (getattr(config, "num_key_value_heads", None) or heads) * (size or config.hidden_size // heads)
-    return 2 * width * config.num_hidden_layers * model.dtype.itemsize
 
 
 def stop_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:

@@ -86,10 +86,13 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-# YAML 1.1 reads 1e-6 as text.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]*\d[eE][-+]?\d+$"), "-+.0123456789"
-)
+class Dumper(yaml.SafeDumper):
+    """Quotes the text that `_Loader` would take for a number."""
+
+
+for _resolver in (_Loader, Dumper):  # YAML 1.1 reads 1e-6 as text
+    _exponent = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+    _resolver.add_implicit_resolver("tag:yaml.org,2002:float", _exponent, "-+.0123456789")
 
 
 def _read_file(file: Path) -> dict[Any, Any]:

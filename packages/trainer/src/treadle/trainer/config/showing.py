@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from treadle.trainer.config.reading import keys_of
+from treadle.trainer.config.reading import Dumper, keys_of
 
 
 def as_plain(value: Any) -> Any:
@@ -23,7 +23,7 @@ def as_plain(value: Any) -> Any:
 
 
 def as_yaml(config: Any) -> str:
-    return yaml.safe_dump(as_plain(config), sort_keys=False, allow_unicode=True)
+    return yaml.dump(as_plain(config), Dumper=Dumper, sort_keys=False, allow_unicode=True)
 
 
 def describe_keys(schema: type) -> list[tuple[str, str, str]]:

@@ -1,0 +1,61 @@
+import asyncio
+import importlib.util
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import tiny_models
+
+from treadle.trainer import load_config
+
+ROOT = Path(__file__).parent.parent
+
+REWARD = '''
+def vowels(solution_str):
+    """Something that a random model can learn in a few steps."""
+    return {"score": sum(map(solution_str.count, "aeiou")) / 8, "characters": len(solution_str)}
+'''
+
+
+@pytest.fixture(scope="session")
+def ppo():
+    """The module of `treadle ppo`."""
+    spec = importlib.util.spec_from_file_location("ppo", ROOT / "apps/ppo.py")
+    module = sys.modules["ppo"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture
+def task(tmp_path, monkeypatch):
+    """Moves to a folder with data and a reward, and gives the arguments of a small run on them."""
+    monkeypatch.chdir(tmp_path)
+    for name, count in (("train", 10), ("val", 5)):
+        rows = [{"prompt": f"{i}+{count}=" + "?" * (i % 3), "answer": str(i)} for i in range(count)]
+        Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    Path("score.py").write_text(REWARD)
+    return [
+        f"model.path={tiny_models.folder(spread=0.02)}",
+        "model.dtype=float32",
+        "data.train=train.jsonl",
+        "reward.function=score.py:vowels",
+        "rollout.backend=native",
+        "rollout.n=4",
+        "rollout.max_tokens=8",
+        "actor.lr=1e-2",
+        "run.dir=run",
+        "run.steps=3",
+    ]
+
+
+@pytest.fixture
+def train(ppo, task):
+    """Runs the app in this process, and gives the lines of its metrics."""
+
+    def train(*overrides):
+        config = load_config(ppo.Config, None, [*task, *overrides])
+        asyncio.run(ppo.train(config))
+        return [json.loads(line) for line in (config.run.dir / "metrics.jsonl").read_text().splitlines()]
+
+    return train

@@ -1,0 +1,91 @@
+"""The app as a process: its exit status and what it prints."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny_models
+import yaml
+
+from treadle.trainer import load_config
+from treadle.trainer.folder import RunFolder
+
+ROOT = Path(__file__).parent.parent
+
+
+def command(*arguments, **options):
+    program = [sys.executable, str(ROOT / "apps/ppo.py"), *arguments]
+    return subprocess.run(program, capture_output=True, text=True, check=False, **options)
+
+
+FAULTS = {
+    "misspelt key": (["actor.lrr=1"], "actor.lrr: unknown key. Did you mean actor.lr?"),
+    "missing column": (["data.prompt_key=question"], "train.jsonl, row 1: no value for 'question'"),
+    "broken last row": (["data.val=broken.jsonl"], "broken.jsonl, row 6: not valid JSON"),
+    "overlong prompt": (["data.max_prompt_tokens=11"], "train.jsonl, row 3: the prompt has 12 tokens"),
+    "reward that does not import": (["reward.function=bad.py:f"], "bad.py:f: ModuleNotFoundError"),
+    "unknown reward": (["reward.function=gsm9k"], "reward.function: 'gsm9k' is not a built-in"),
+    "missing model": (["model.path=./nowhere"], "model.path: "),
+    "group of one": (["rollout.n=1"], "rollout.n: "),
+    "option of a critic": (["critic.lr=0.1"], "critic.lr: this has no effect"),
+    "small cache": (["rollout.cache_tokens=10"], "rollout.cache_tokens: "),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_exits_with_status_2_before_any_weights_load(ppo, task, fault, capfd):
+    shutil.copytree(tiny_models.folder(), "weightless", ignore=shutil.ignore_patterns("*.safetensors"))
+    Path("broken.jsonl").write_text(Path("val.jsonl").read_text() + '{"prompt": "cut')
+    Path("bad.py").write_text("import no_such_module")
+    overrides, message = FAULTS[fault]
+    capfd.readouterr()
+    with pytest.raises(SystemExit) as stopped:
+        ppo.main([*task, "model.path=weightless", *overrides])
+    printed = capfd.readouterr().err
+    assert stopped.value.code == 2
+    assert message in printed
+    assert len(printed.splitlines()) <= 2
+    assert not Path("run").exists()
+
+
+def test_the_backend_has_no_default(task):
+    result = command(*(argument for argument in task if argument != "rollout.backend=native"))
+    assert (result.returncode, result.stderr) == (2, "error: rollout.backend: this key is required. Set it to native.\n")
+
+
+def test_a_reward_that_always_fails_stops_the_run_and_is_shown(task):
+    Path("score.py").write_text("def vowels(solution_str):\n    raise KeyError('[bold]oops')")
+    result = command(*task, "rollout.n=16")
+    assert result.returncode == 2
+    assert "KeyError: '[bold]oops'" in result.stdout
+    assert "KeyError: '[bold]oops'" in result.stderr
+    assert "score.py, line 2" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_under_bazel_run_paths_start_where_the_user_stands(task, monkeypatch):
+    monkeypatch.setenv("BUILD_WORKING_DIRECTORY", str(Path.cwd()))
+    result = command(*task, cwd="/")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert Path("run/model/model.safetensors").exists()
+
+
+def test_a_second_live_run_in_a_folder_is_refused(ppo, task, capsys):
+    with RunFolder(Path("run")).locked(), pytest.raises(SystemExit):
+        ppo.main(task)
+    assert "another run is using" in capsys.readouterr().err
+
+
+def test_print_config_touches_no_file(ppo, task, capsys):
+    capsys.readouterr()
+    ppo.main([*task, "--print-config", "data.train=absent.jsonl"])
+    assert yaml.safe_load(capsys.readouterr().out)["algorithm"]["advantage"] == "grpo"
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("file", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda file: file.name)
+def test_each_shipped_config_is_valid(ppo, file):
+    config = load_config(ppo.Config, file)
+    assert Path(config.data.train).exists()

@@ -26,8 +26,9 @@ from treadle.kernels.native import extension
 
 (root,) = map(pathlib.Path, treadle.__path__)
 for path in root.rglob("*.py"):
+    name = ".".join(path.relative_to(root.parent).with_suffix("").parts)
     try:
-        importlib.import_module(".".join(path.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__"))
+        importlib.import_module(name.removesuffix(".__init__"))
     except ModuleNotFoundError as error:
         if error.name != "triton":  # It comes only with torch's CUDA build.
             raise
@@ -96,7 +97,7 @@ def test_pip_installs_a_command_that_trains(source: str, checkout: Path, venv: P
     assert set(installed["builds"]) == BUILDS
     assert len(installed["openmp"]) == 1, "The extension must load, and share torch's thread pool."
 
-    tiny_models.save("llama", tmp_path / "model")
+    tiny_models.save(tmp_path / "model")
     rows = [{"prompt": f"What is {number} + 1?", "answer": str(number + 1)} for number in range(32)]
     (tmp_path / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (tmp_path / "score.py").write_text(

@@ -16,7 +16,6 @@ def python_environments(only = []):
         only = only,
     )
     python_environment(name = "ascend", lock = Label("//third_party/python:ascend.txt"))
-    python_environment(name = "ascend", lock = Label("//third_party/python:ascend.txt"))
 
 _RUNTIME_PAIR = """\
 load("@bazel_tools//tools/python:toolchain.bzl", _py_runtime_pair = "py_runtime_pair")

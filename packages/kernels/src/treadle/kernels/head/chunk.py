@@ -17,10 +17,10 @@ from treadle.kernels.head import memory, rows, rows_cpu
 from treadle.kernels.head.gradients import Gradients
 from treadle.kernels.head.spec import Head
 
-CPU_CHUNK_BYTES = 128 << 20
+CPU_CHUNK_BYTES = 256 << 20
 ACCELERATOR_CHUNK_BYTES = 1 << 30
 MAX_CHUNK_TOKENS = 1 << 15  # Ascend launches at most 65,535 programs
-CPU_TILE = 2048  # ids in one product; an accelerator takes them all at once
+CPU_TILE = 4096  # ids in one product; an accelerator takes them all at once
 
 
 class Summary(NamedTuple):

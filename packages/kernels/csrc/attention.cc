@@ -35,22 +35,25 @@ struct Softmax {
 
 template <class T>
 void forward(const Problem& p) {
-  int chunk = p.chunk_queries(p.threads / std::gcd(p.threads, p.kv_heads));
+  // A decode step waits for memory, which is faster when one thread reads all the heads of a row.
+  int span = p.plan.decodes && p.queries() >= p.threads ? p.kv_heads : 1, spans = p.kv_heads / span;
+  int chunk = p.chunk_queries(span, p.threads / std::gcd(p.threads, spans));
 #pragma omp parallel num_threads(p.threads)
   {
-    Worker<T> worker(p, chunk);
+    Worker<T> worker(p, chunk, span);
     Scratch values(kBlockKeys, p.dv), output(worker.capacity, p.dv);
     std::vector<Softmax> softmax;
 #pragma omp for schedule(dynamic) nowait
-    for (int task = divide_up(p.queries(), chunk) * p.kv_heads - 1; task >= 0; --task) {  // long ones first
-      worker.start(task % p.kv_heads, task / p.kv_heads * chunk);
+    for (int task = divide_up(p.queries(), chunk) * spans - 1; task >= 0; --task) {  // long ones first
+      worker.start(task % spans, task / spans * chunk);
       output.clear(worker.capacity);
       softmax.assign(worker.capacity, {});
       worker.each_block([&](const Block& block) {
         auto value = worker.gather(p.v, p.dv, block);
         for (int i = 0; i < block.keys; ++i) read_row(value(i), values[i], p.dv);
         worker.each_band(block, [&](int row, int rows, int keys) {
-          for (int i = 0; i < rows; ++i) softmax[row + i].weigh(worker.scores[i], keys, output[row + i], p.dv);
+          for (int i = 0; i < rows; ++i)
+            softmax[row + i].weigh(worker.scores[i], keys, output[row + i], p.dv);
           multiply(worker.scores, values, output.from(row), rows, keys, p.dv, Into::kAdd);
         });
       });
@@ -77,13 +80,14 @@ inline void differentiate(float* scores, float* grads, int keys, float lse, floa
 // [rows, parts * kv_heads, d]. So no two threads write one value, and the order of every sum is fixed.
 template <class T>
 void backward(const Problem& p, Layout grad, Layout dq, Layout dk, Layout dv, int parts) {
-  int chunk = p.chunk_queries(parts);
+  int chunk = p.chunk_queries(1, parts);
 #pragma omp parallel num_threads(p.threads)
   {
-    Worker<T> worker(p, chunk);
+    Worker<T> worker(p, chunk, 1);
     Scratch keys_down(kBlockKeys, p.d), values_across(p.dv, kBlockKeys), output(1, p.dv);
     Scratch d_output(worker.capacity, p.dv), d_stacked(worker.capacity, p.d);
-    Scratch d_scores(worker.band_queries() * p.group, kBlockKeys), d_keys(kBlockKeys, p.d), d_values(kBlockKeys, p.dv);
+    Scratch d_scores(worker.band_queries() * p.group, kBlockKeys), d_keys(kBlockKeys, p.d),
+        d_values(kBlockKeys, p.dv);
     std::vector<float> lse(worker.capacity), mean_grad(worker.capacity);
 #pragma omp for schedule(dynamic) nowait
     for (int task = 0; task < parts * p.kv_heads; ++task) {
@@ -136,18 +140,25 @@ void bind_attention(pybind11::module_& module) {
   auto ints = [](int64_t address) { return reinterpret_cast<const int*>(address); };
 
   py::class_<Plan>(module, "AttentionPlan", py::module_local())
-      .def(py::init([=](int64_t query_offsets, int64_t key_offsets, int segments, int64_t keys, int64_t count) {
-        return Plan(ints(query_offsets), ints(key_offsets), segments, ints(keys), count);
-      }))
+      .def(py::init(
+          [=](int64_t query_offsets, int64_t key_offsets, int segments, int64_t keys, int64_t count) {
+            return Plan(ints(query_offsets), ints(key_offsets), segments, ints(keys), count);
+          }))
       .def_property_readonly("queries", [](const Plan& plan) { return plan.positions.size(); })
       .def_readonly("rows_needed", &Plan::rows_needed);
 
   py::class_<Problem>(module, "Attention", py::module_local())
-      .def(py::init<const Plan&, Layout, Layout, Layout, Layout, Layout, int, int, int, int, float, int, float, bool, int>())
-      .def("forward", [](const Problem& p) { (p.bfloat16 ? forward<BFloat16> : forward<float>)(p); }, Unlocked())
-      .def("backward", [](const Problem& p, Layout grad, Layout dq, Layout dk, Layout dv, int parts) {
-        (p.bfloat16 ? backward<BFloat16> : backward<float>)(p, grad, dq, dk, dv, parts);
-      }, Unlocked());
+      .def(py::init<const Plan&, Layout, Layout, Layout, Layout, Layout, int, int, int, int, float, int,
+                    float, bool, int>())
+      .def(
+          "forward", [](const Problem& p) { (p.bfloat16 ? forward<BFloat16> : forward<float>)(p); },
+          Unlocked())
+      .def(
+          "backward",
+          [](const Problem& p, Layout grad, Layout dq, Layout dk, Layout dv, int parts) {
+            (p.bfloat16 ? backward<BFloat16> : backward<float>)(p, grad, dq, dk, dv, parts);
+          },
+          Unlocked());
 }
 
 }  // namespace treadle

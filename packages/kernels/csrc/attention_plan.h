@@ -2,9 +2,9 @@
 #pragma once
 
 #include <algorithm>
-#include <climits>
 #include <cstdint>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 namespace treadle::attention {
@@ -23,6 +23,7 @@ struct Plan {
   std::vector<int> rows;       // of k and v, block after block
   std::vector<int> positions;  // of each query, in its sequence
   int64_t rows_needed = 0;     // k and v must have this many
+  bool decodes = true;         // every segment has one query
 
   Plan(const int* query_offsets, const int* key_offsets, int segments, const int* keys, int64_t key_count) {
     auto length = [&](int s) { return key_offsets[s + 1] - key_offsets[s]; };
@@ -31,10 +32,13 @@ struct Plan {
       if (query_offsets[0] != 0 || key_offsets[s] < 0 || key_offsets[s + 1] > key_count || queries < 1 ||
           key_offsets[s] + queries > key_offsets[s + 1])
         throw std::invalid_argument("The offsets must give each segment 1 <= queries <= keys.");
-      for (int position = length(s) - queries; position < length(s); ++position) positions.push_back(position);
+      for (int position = length(s) - queries; position < length(s); ++position)
+        positions.push_back(position);
+      decodes &= queries == 1;
     }
 
-    std::vector<int> shared(segments + 1);  // how many leading keys a segment has in common with the one before
+    std::vector<int> shared(segments +
+                            1);  // how many leading keys a segment has in common with the one before
     for (int s = 1; s < segments; ++s) {
       const int *before = keys + key_offsets[s - 1], *own = keys + key_offsets[s];
       shared[s] = std::mismatch(before, own, own, own + length(s)).first - before;

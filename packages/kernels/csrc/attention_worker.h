@@ -37,9 +37,11 @@ struct Problem {
   int threads;
 
   int queries() const { return plan.positions.size(); }
-  int chunk_queries(int multiple) const {  // evenly, in a number of chunks that `multiple` divides
-    int chunks = divide_up(queries(), divide_up(kChunkRows, group));
-    return divide_up(queries(), divide_up(chunks, multiple) * multiple);
+
+  // The size of even chunks of queries, whose number is a multiple of `parts`.
+  int chunk_queries(int span, int parts) const {
+    int chunks = divide_up(queries(), divide_up(kChunkRows, span * group));
+    return divide_up(queries(), divide_up(chunks, parts) * parts);
   }
 };
 
@@ -59,26 +61,18 @@ struct Scratch : Matrix<float> {
   void clear(int rows) { std::fill_n(data, rows * stride, 0.f); }
 };
 
-// Calls `visit(column, count)` for each vector of a row.
-template <class Visit>
-inline void along(int columns, Visit visit) {
-  int column = 0;
-  for (; column + kLanes <= columns; column += kLanes) visit(column, std::integral_constant<int, kLanes>{});
-  if (column < columns) visit(column, columns - column);
-}
-
 template <class T>
 inline void read_row(const T* from, float* to, int columns, float factor = 1) {
-  along(columns, [&](int j, auto count) { store(to + j, load(from + j, count) * factor); });
+  for_vectors(columns, [&](int j, int count) { store(to + j, load(from + j, count) * factor); });
 }
 
 template <class T>
 inline void write_row(const float* from, T* to, int columns, float factor) {
-  along(columns, [&](int j, auto count) { store(to + j, load(from + j) * factor, count); });
+  for_vectors(columns, [&](int j, int count) { store(to + j, load(from + j) * factor, count); });
 }
 
 inline void add_row(const float* from, float* to, int columns) {
-  along(columns, [&](int j, auto count) { store(to + j, load(to + j, count) + load(from + j), count); });
+  for_vectors(columns, [&](int j, int count) { store(to + j, load(to + j, count) + load(from + j), count); });
 }
 
 template <int... Lane>
@@ -96,23 +90,28 @@ inline float largest(Vec v) {
 
 template <class T>
 struct Worker : Problem {
-  int capacity;                 // rows
-  int kv_head = 0, first = 0, end = 0;  // the chunk: queries first:end
+  int chunk, span;                      // how many queries and KV heads a task has
+  int capacity = span * chunk * group;  // its rows, ordered by KV head, then query, then head
+  int first = 0, end = 0;               // the queries of the current task
+  int first_head = 0, kv_head = 0;      // its first KV head, and the one in hand
   Scratch stacked{capacity, d}, keys_across{d, kBlockKeys}, scores{band_queries() * group, kBlockKeys};
 
-  Worker(const Problem& problem, int chunk) : Problem(problem), capacity(chunk * group) {}
+  Worker(const Problem& problem, int chunk, int span) : Problem(problem), chunk(chunk), span(span) {}
   int band_queries() const { return divide_up(kBandRows, group); }
+  int row_of(int head, int query) const { return ((head - first_head) * chunk + query - first) * group; }
 
-  // Calls `visit(row, query, head)` for each row of the chunk.
-  template <class Visit>
-  void each_row(Visit visit) const {
-    for (int query = first, row = 0; query < end; ++query)
-      for (int member = 0; member < group; ++member) visit(row++, query, kv_head * group + member);
+  void start(int first_kv_head, int first_query) {
+    first_head = first_kv_head, first = first_query, end = std::min(first + chunk, queries());
+    each_row(
+        [&](int row, int query, int head) { read_row(Heads<T>{q}(query, head), stacked[row], d, scale); });
   }
 
-  void start(int head, int first_query) {
-    kv_head = head, first = first_query, end = std::min(first + capacity / group, queries());
-    each_row([&](int row, int query, int head) { read_row(Heads<T>{q}(query, head), stacked[row], d, scale); });
+  // Calls `visit(row, query, head)` for each row of the task.
+  template <class Visit>
+  void each_row(Visit visit) const {
+    for (int query = first; query < end; ++query)
+      for (int head = first_head; head < first_head + span; ++head)
+        for (int i = 0; i < group; ++i) visit(row_of(head, query) + i, query, head * group + i);
   }
 
   // The i-th key's row of k or v. The rows lie anywhere, so the hardware cannot foresee the next.
@@ -126,15 +125,17 @@ struct Worker : Problem {
     };
   }
 
-  // Calls `visit(block, keys)` for each block that the chunk sees, with those keys in `keys_across`.
+  // Calls `visit(block)` for each block that the task sees and each KV head, with the keys in `keys_across`.
   template <class Visit>
   void each_block(Visit visit) {
     for (Block block : plan.blocks) {
-      block.first_query = std::max(block.first_query, first), block.end_query = std::min(block.end_query, end);
+      block.first_query = std::max(block.first_query, first);
+      block.end_query = std::min(block.end_query, end);
       block.keys = plan.reach(block, block.first_query, block.end_query, window);
-      if (!block.keys) continue;
-      transpose(gather(k, d, block), block.keys, d, keys_across);
-      visit(block);
+      for (kv_head = first_head; block.keys && kv_head < first_head + span; ++kv_head) {
+        transpose(gather(k, d, block), block.keys, d, keys_across);
+        visit(block);
+      }
     }
   }
 
@@ -143,10 +144,11 @@ struct Worker : Problem {
   void each_band(const Block& block, Visit visit) {
     for (int query = block.first_query; query < block.end_query; query += band_queries()) {
       int count = std::min(band_queries(), block.end_query - query);
-      int row = (query - first) * group, keys = plan.reach(block, query, query + count, window);
+      int row = row_of(kv_head, query), keys = plan.reach(block, query, query + count, window);
       if (!keys) continue;
       multiply(stacked.from(row), keys_across, scores, count * group, d, keys, Into::kReplace);
-      for (int i = 0; i < count; ++i) cap_and_mask(scores.from(i * group), keys, plan.seen(block, query + i, window));
+      for (int i = 0; i < count; ++i)
+        cap_and_mask(scores.from(i * group), keys, plan.seen(block, query + i, window));
       visit(row, count * group, keys);
     }
   }

@@ -1,6 +1,5 @@
 // A linear layer whose weight is packed into panels, [out / kPanel, in, kPanel], so that it streams from
 // memory in the order of its use.
-#include <omp.h>
 #include <pybind11/pybind11.h>
 
 #include "matmul.h"

@@ -97,7 +97,7 @@ inline void transpose(Row row, int rows, int columns, Matrix<T> to) {
   for (int first = 0; first < rows; first += kLanes) {
     decltype(row(0)) from[kLanes];
     for (int i = 0; i < kLanes; ++i) from[i] = row(std::min(first + i, rows - 1));
-    auto move_square = [&](int column, auto count) {
+    for_vectors(columns, [&](int column, int count) {
       Vec square[kLanes];
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i) square[i] = load(from[i] + column, count);
@@ -105,10 +105,7 @@ inline void transpose(Row row, int rows, int columns, Matrix<T> to) {
 #pragma GCC unroll 16
       for (int j = 0; j < kLanes; ++j)
         if (j < count) store(to[column + j] + first, square[j]);
-    };
-    int column = 0;
-    for (; column + kLanes <= columns; column += kLanes) move_square(column, std::integral_constant<int, kLanes>{});
-    if (column < columns) move_square(column, columns - column);
+    });
   }
 }
 

@@ -58,13 +58,17 @@ class _Plain:
 
 
 class _OneDnn:
-    """oneDNN's packed weights, for processors with bfloat16 instructions."""
+    """oneDNN's packed weights, which can use a processor's bfloat16 instructions."""
+
+    def __init__(self, like: Tensor) -> None:
+        self.dtype = like.dtype
 
     def load(self, weight: Tensor, bias: Tensor | None) -> None:
+        plain = weight.to("cpu", self.dtype).contiguous()
         self.weight = torch.ops.mkldnn._reorder_linear_weight(
-            weight.to("cpu", torch.bfloat16).contiguous(), 32
-        )
-        self.bias = None if bias is None else bias.to("cpu", torch.bfloat16, copy=True)
+            plain, 32
+        )  # the rows that the layout suits best
+        self.bias = None if bias is None else bias.to("cpu", self.dtype, copy=True).contiguous()
 
     def apply(self, x: Tensor) -> Tensor:
         y: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, self.weight, self.bias, "none", [], "")
@@ -102,12 +106,11 @@ class _Panels:
 
 def _choose_product(weight: Tensor, biased: bool) -> _Plain | _OneDnn | _Panels:
     if weight.is_cpu and weight.numel() and weight.dtype in (torch.float32, torch.bfloat16):
-        if weight.dtype == torch.bfloat16 and _onednn_takes_bfloat16():
-            return _OneDnn()
+        onednn, half = torch.backends.mkldnn.is_available(), weight.dtype == torch.bfloat16
+        if onednn and half and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            return _OneDnn(weight)
         if extension := native.extension():
             return _Panels(extension, weight, biased)
+        if onednn and not half:
+            return _OneDnn(weight)
     return _Plain(weight, biased)
-
-
-def _onednn_takes_bfloat16() -> bool:
-    return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())

@@ -48,7 +48,8 @@ def attention(
     """
     scoring = Scoring(scale, window, softcap)
     _check(q, k, v, segments, scoring)
-    q, k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v))
+    if not q.stride(2) == k.stride(2) == v.stride(2) == 1:
+        q, k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v))
     differentiable = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     path = _choose(q, v, segments, scoring, differentiable)
     if differentiable:

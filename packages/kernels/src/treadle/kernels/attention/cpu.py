@@ -1,5 +1,6 @@
 """Attention on the CPU, through the C++ extension."""
 
+import functools
 import math
 from typing import Any
 
@@ -32,7 +33,7 @@ def backward(
     grad, dq = grad.contiguous(), q.new_empty(q.shape)
     dk, dv = (x.new_zeros(rows, parts * kv_heads, x.shape[2], dtype=torch.float32) for x in (k, v))
     _problem(q, k, v, out, lse, segments, scoring).backward(*map(_layout, (grad, dq, dk, dv)), parts)
-    return dq, *(x.unflatten(1, (parts, kv_heads)).sum(1) for x in (dk, dv))
+    return dq, *(functools.reduce(torch.add, x.split(kv_heads, 1)) for x in (dk, dv))
 
 
 def _problem(

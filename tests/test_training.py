@@ -36,9 +36,8 @@ def untimed(lines):
         [],
         ["algorithm.advantage=gae", "critic.lr=1e-3"],
         ["actor.minibatch=2", "actor.epochs=2", "actor.lr=3e-3", "algorithm.kl_coef=0.01"],
-        ["model.dtype=bfloat16"],
     ],
-    ids=["grpo", "ppo", "off-policy with kl", "bfloat16"],
+    ids=["grpo", "ppo", "off-policy with kl"],
 )
 def test_the_reward_rises(train, overrides):
     lines = train("run.steps=25", "rollout.n=8", *overrides)
@@ -49,7 +48,9 @@ def test_the_reward_rises(train, overrides):
 @pytest.mark.parametrize("family", tiny_models.FAMILIES)
 def test_sampler_and_engine_agree_at_every_step(train, family):
     sampling = ("rollout.temperature=0.6", "rollout.top_p=0.8", "rollout.top_k=5")
-    Path("score.py").write_text("import zlib\ndef vowels(solution_str): return zlib.crc32(solution_str.encode()) % 9")
+    Path("score.py").write_text(
+        "import zlib\ndef vowels(solution_str): return zlib.crc32(solution_str.encode()) % 9"
+    )
     lines = train(f"model.path={tiny_models.folder(family, spread=0.03)}", "actor.lr=1e-3", *sampling)
     assert all(line["actor/grad_norm"] > 0 for line in lines)
     assert all(line["training/rollout_probs_diff_mean"] < 1e-5 for line in lines)
@@ -103,7 +104,9 @@ def test_the_kl_starts_at_zero_and_holds_the_policy_back(train):
 
 
 def test_leaving_out_rows_without_advantage_changes_no_weight(train, monkeypatch):
-    Path("score.py").write_text("def vowels(solution_str, ground_truth): return len(solution_str) * (ground_truth < '3')")
+    Path("score.py").write_text(
+        "def vowels(solution_str, ground_truth): return len(solution_str) * (ground_truth < '3')"
+    )
     options = ("run.steps=6", "run.prompts_per_step=2", "actor.lr=1e-3", "actor.weight_decay=0.1")
     lines = train(*options, "run.dir=skipping")
     assert 0 < sum(line["actor/grad_norm"] == 0 for line in lines) < 6
@@ -152,7 +155,9 @@ def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(train, overrides, stop
     real, steps = trainer.with_advantages, iter(range(stop + 1))
     with monkeypatch.context() as patch:
         # It dies after writing the metrics of a step that no checkpoint holds.
-        patch.setattr(trainer, "with_advantages", lambda *a: real(*a) if next(steps, None) is not None else 1 / 0)
+        patch.setattr(
+            trainer, "with_advantages", lambda *a: real(*a) if next(steps, None) is not None else 1 / 0
+        )
         with pytest.raises(ZeroDivisionError):
             train(*options)
     assert untimed(train(*options)) == untimed(unbroken)

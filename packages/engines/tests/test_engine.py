@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import tiny_models
 import torch
+import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 from treadle.engines import Engine, EngineOptions, ModelOptions, TrainOptions, network
@@ -253,3 +254,15 @@ def test_code_that_comes_with_a_model_runs_only_when_trusted(tmp_path, monkeypat
     trusted = ModelOptions(path=str(source), dtype="float32", trust_remote_code=True)
     engine = Engine(trusted, TrainOptions(grad_clip=None), temperature=0.7, device=CPU)
     assert_matches_plain_transformers(engine, tiny_models.folder())
+
+
+def test_schedules_equal_transformers_after_warm_up():
+    for schedule in ("linear", "cosine", "constant"):
+        optimizer = torch.optim.SGD([torch.zeros(1)], lr=2.0)
+        name = schedule.replace("constant", "constant_with_warmup")
+        theirs = transformers.get_scheduler(name, optimizer, 4, 20).lr_lambdas[0]
+        ours = [
+            TrainOptions(lr=2.0, schedule=schedule, warmup_steps=4).lr_at(step, 20) for step in range(1, 21)
+        ]
+        assert ours == pytest.approx([0.5, 1, 1.5, 2] + [2 * theirs(step) for step in range(4, 20)])
+    assert TrainOptions(lr=2.0, schedule="linear", min_lr_ratio=0.5).lr_at(6, 10) == 1.5

@@ -1,20 +1,22 @@
 """`Engine`: micro-batches, output heads and metrics, for every role and back end."""
 
-from collections.abc import Collection, Iterable, Mapping
+import contextlib
+import gc
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from treadle.engines.fsdp import FsdpBackend
+from treadle.engines.fsdp import Finish, FsdpBackend
 from treadle.engines.models import ModelOptions, default_device
-from treadle.engines.options import EngineOptions
+from treadle.engines.options import EngineOptions, TrainOptions
 from treadle.engines.packing import MicroBatch, pack, pad, rows_with_loss
 from treadle.kernels import TokenStats, head_loss, token_stats
-from treadle.protocol import DataProto, Loss, Metrics, Transport, Weights
+from treadle.protocol import DataProto, Loss, Metrics, Transport, UserError, Weights
 
-_OUTPUTS = {"logp": ("logp", "entropy"), "value": ("value",)}
+_OUTPUTS = {"logp": ("logp", "entropy", "sum_prob_squared"), "value": ("value",)}
 
 
 class Engine:
@@ -43,6 +45,7 @@ class Engine:
         self._head = head
         self._temperature = temperature
         self.backend = FsdpBackend(model, self._options, self.device, value_head=head == "value")
+        self.to(torch.device("cpu"), model=self._options.offload_model, optimizer=False)
 
     @torch.no_grad()
     def infer(self, batch: DataProto, outputs: Collection[str]) -> DataProto:
@@ -60,18 +63,20 @@ class Engine:
                 found = self._values(hidden)
             else:
                 head = self.backend.network.head(self._temperature)
-                found = _named(token_stats(hidden, head, part.flat("tokens").long()))
+                squares = "sum_prob_squared" in outputs
+                found = _named(token_stats(hidden, head, part.flat("tokens").long(), sum_squares=squares))
             for name, result in results.items():
                 result[part.flat("place")] = found[name]
 
-        self.backend.run(self._micro_batches(batch), finish)
+        with self._on_device():
+            self._run(batch, finish)
         return DataProto(batch.offsets, {name: result.cpu() for name, result in results.items()})
 
-    def update(self, batch: DataProto, loss: Loss) -> Metrics:
-        """One optimizer step. Returns the loss's metrics, `loss` itself, and the optimizer's."""
+    def update(self, batch: DataProto, loss: Loss, lr: float | None = None) -> Metrics:
+        """One optimizer step, by default at the peak rate. Returns `loss`, its metrics, and the optimizer's."""
         self._check(loss.outputs)
         optimizer = self.backend.optimizer
-        if optimizer is None:
+        if optimizer is None or not isinstance(self._options, TrainOptions):
             raise ValueError("this engine has no optimizer: give it TrainOptions")
         scored = batch.select("tokens", "loss_mask", *loss.fields).where("loss_mask")
         tokens = len(scored.flat("tokens"))
@@ -99,11 +104,22 @@ class Engine:
                 part.flat("tokens").long(),
                 lambda start, end, stats: evaluate(part[start:end], _named(stats)),
                 offsets,
+                sum_squares="sum_prob_squared" in loss.outputs,
             )
 
-        optimizer.discard_gradient()  # of an update that failed midway
-        self.backend.run(self._micro_batches(batch), finish)
-        return {name: float(total) for name, total in totals.items()} | optimizer.step()
+        def begin() -> None:
+            totals.clear()
+            optimizer.discard_gradient()
+
+        with self._on_device():
+            self.place_optimizer()
+            self._run(batch, finish, begin)
+            stepped = optimizer.step(self._options.lr if lr is None else lr)
+        return {name: float(total) for name, total in totals.items()} | stepped
+
+    def place_optimizer(self) -> None:
+        """Takes the optimizer's memory now, so that other engines on the device plan around it."""
+        self.backend.memory.place_optimizer()
 
     def manifest(self, transport: Transport) -> Weights:
         """What `send` will send."""
@@ -138,14 +154,33 @@ class Engine:
         assert self.backend.network.value_head is not None
         return {"value": self.backend.network.value_head(hidden.float()).squeeze(-1)}
 
-    def _micro_batches(self, batch: DataProto) -> Iterable[MicroBatch]:
-        rows = rows_with_loss(batch)
-        budget = self._options.micro_batch_tokens
-        if budget is None:
-            prompt = max((int(row.sources[0]) for row in rows), default=0) if self.backend.packs else 0
-            budget = max(1280, min(3 * prompt, 4096)) if self.device.type == "cpu" else 16384
-        return (pack if self.backend.packs else pad)(rows, budget, self.device)
+    @contextlib.contextmanager
+    def _on_device(self) -> Iterator[None]:
+        self.to(self.device, model=self._options.offload_model, optimizer=False)
+        try:
+            yield
+        finally:
+            self.to(torch.device("cpu"), model=self._options.offload_model, optimizer=False)
+
+    def _run(self, batch: DataProto, finish: Finish, begin: Callable[[], None] = lambda: None) -> None:
+        """Passes the whole batch through the model. Out of memory, it begins again on a smaller plan."""
+        rows, memory = rows_with_loss(batch), self.backend.memory
+        prompt = max((int(row.sources[0]) for row in rows), default=0) if self.backend.packs else 0
+        lay_out = pack if self.backend.packs else pad
+        while True:
+            begin()
+            try:
+                return self.backend.run(lay_out(rows, memory.token_budget(prompt), self.device), finish)
+            except torch.OutOfMemoryError as error:
+                reason = str(error)
+            # Only out here is the failed pass freed, which the exception refers to.
+            gc.collect()
+            if not memory.shrink():
+                raise UserError(
+                    f"One row does not fit in the memory of {self.device}. Lower rollout.max_tokens or "
+                    f"data.max_prompt_tokens, and leave recompute and offload_optimizer at null.\n{reason}"
+                )
 
 
-def _named(stats: TokenStats) -> dict[str, Tensor]:
-    return {"logp": stats.logp, "entropy": stats.entropy}
+def _named(stats: TokenStats) -> dict[str, Any]:
+    return {"logp": stats.logp, "entropy": stats.entropy, "sum_prob_squared": stats.sum_squares}

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.engines.models import ModelOptions, load_model, packs, read_model
+from treadle.engines import models
+from treadle.engines.memory import Costs, MemoryPlan
 from treadle.engines.network import Network
 from treadle.engines.optimizer import Optimizer
 from treadle.engines.options import EngineOptions, TrainOptions
@@ -23,18 +24,26 @@ class FsdpBackend:
     """Runs, steps, exports, saves, loads and moves a network. It knows nothing of batches or losses."""
 
     def __init__(
-        self, model: ModelOptions, options: EngineOptions, device: torch.device, value_head: bool
+        self, model: models.ModelOptions, options: EngineOptions, device: torch.device, value_head: bool
     ) -> None:
-        self.network = Network(load_model(model, device), value_head=value_head)
-        self.packs = packs(self.network.model)
+        self.network = Network(models.load_model(model, device), value_head=value_head)
+        self.packs = models.packs(self.network.model)
         self.optimizer: Optimizer | None = None
         if isinstance(options, TrainOptions):
-            self.optimizer = self._new_optimizer(model, options, device)
+            self.optimizer = self._new_optimizer(model, options)
         else:
             self.network.requires_grad_(False)
+        costs = Costs.of(self.network) if self.optimizer else None
+        self.memory = MemoryPlan(device, options, costs, self.optimizer)
+        if models.compiles(model, self.network.model):
+            models.compile_blocks(self.network.model)
+        self._recomputation = models.Recomputation(self.network.model)
 
     def run(self, micro_batches: Iterable[MicroBatch], finish: Finish) -> None:
         for micro in micro_batches:
+            self._recomputation.count = self.memory.begin_pass(
+                micro.inputs["input_ids"].numel(), len(micro.rows)
+            )
             loss = finish(micro, self.network(**micro.inputs).index_select(0, micro.sources))
             if loss is not None:
                 loss.backward()
@@ -49,7 +58,7 @@ class FsdpBackend:
         rounded = {parameter: parameter.data for parameter in trained}
         try:
             for parameter, master in trained.items():
-                parameter.data = master.data
+                parameter.data = master
             model.save_pretrained(path)
         finally:
             for parameter, data in rounded.items():
@@ -74,19 +83,18 @@ class FsdpBackend:
 
         if self.optimizer is None:
             raise ValueError("an engine without an optimizer has nothing to save or load")
-        masters = {name: master.detach() for name, master in self.optimizer.masters.items()}
-        state: dict[str, Any] = {"weights": masters, "optimizer": self.optimizer.state()}
+        state: dict[str, Any] = {"weights": self.optimizer.masters, "optimizer": self.optimizer.state()}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
             getattr(dcp, action)(state, checkpoint_id=path, no_dist=True)
 
-    def _new_optimizer(self, model: ModelOptions, options: TrainOptions, device: torch.device) -> Optimizer:
+    def _new_optimizer(self, model: models.ModelOptions, options: TrainOptions) -> Optimizer:
         parameters = {name: p for name, p in self.network.named_parameters() if p.requires_grad}
         if not parameters:
             raise UserError(f"model.path: {model.path} has no trainable parameters.")
-        masters: dict[str, Tensor] = dict(parameters)
-        if rounded := [name for name, p in parameters.items() if p.dtype != torch.float32]:
+        masters = {name: parameter.detach() for name, parameter in parameters.items()}
+        if rounded := [name for name, master in masters.items() if master.dtype != torch.float32]:
             # Read again, since the file may hold more digits than the model computes with.
-            exact = dict(read_model(model, torch.float32).named_parameters(prefix="model"))
-            masters |= {name: exact[name].detach().to(device) for name in rounded}
+            exact = dict(models.read_model(model, torch.float32).named_parameters(prefix="model"))
+            masters |= {name: exact[name].detach() for name in rounded}
         return Optimizer(parameters, masters, options)

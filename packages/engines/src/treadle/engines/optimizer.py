@@ -7,36 +7,34 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
 from treadle.engines.options import TrainOptions
 from treadle.protocol import Metrics
 
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
 
 class Optimizer:
-    """Adds gradients up in float32, steps the masters, and rounds them into the model.
+    """Adds gradients up in float32 beside the model, steps the masters, and rounds them into the model.
 
     Args:
         parameters: those that train, by name.
-        masters: their float32 values. A float32 parameter may be its own master.
+        masters: their float32 values, on any device. That of a float32 parameter may share its memory.
     """
 
     def __init__(
         self, parameters: Mapping[str, nn.Parameter], masters: Mapping[str, Tensor], options: TrainOptions
     ) -> None:
-        self.masters = masters
+        self.masters = dict(masters)
         self._parameters = parameters
         self._options = options
         self._gradients: dict[str, Tensor] = {}
-        self._adamw = torch.optim.AdamW(
-            masters.values(), options.lr, options.betas, weight_decay=options.weight_decay, fused=True
-        )
-        for name, master in masters.items():
-            # Made now, so that a checkpoint loads in place and a lack of memory shows at the start.
-            moments = {key: torch.zeros_like(master) for key in ("exp_avg", "exp_avg_sq")}
-            self._adamw.state[master] = {"step": master.new_zeros(()), **moments}
-            parameters[name].register_post_accumulate_grad_hook(functools.partial(self._collect, name))
+        self._state: dict[str, dict[str, Tensor]] = {}
+        for name, parameter in parameters.items():
+            parameter.register_post_accumulate_grad_hook(functools.partial(self._collect, name))
 
-    def step(self) -> Metrics:
+    def step(self, lr: float) -> Metrics:
         """Applies the gradient, unless it is not finite, and clears it."""
         gradients, self._gradients = self._gradients, {}
         norm = float(nn.utils.get_total_norm(gradients.values()))
@@ -45,35 +43,70 @@ class Optimizer:
             limit = self._options.grad_clip
             if limit is not None and norm > limit:
                 torch._foreach_mul_(list(gradients.values()), limit / norm)
-            # A missing gradient counts as zero, so that the step does not depend on the split.
-            for name, master in self.masters.items():
-                master.grad = (
+            for name, state in self.state().items():
+                # A missing gradient counts as zero, so that the step does not depend on the split.
+                master = self.masters[name]
+                gradient = (
                     gradients.pop(name).to(master.device) if name in gradients else torch.zeros_like(master)
                 )
-            self._adamw.step()
-            self._adamw.zero_grad()
+                self._adamw(master, gradient, state, lr)
             self.refresh_model()
-        return {"grad_norm": norm, "skipped_updates": float(not finite), "lr": self._options.lr}
+        return {"grad_norm": norm, "skipped_updates": float(not finite), "lr": lr}
 
     def discard_gradient(self) -> None:
         self._gradients.clear()
 
     def state(self) -> dict[str, dict[str, Any]]:
-        """The live tensors, under each parameter's name."""
-        return {name: self._adamw.state[master] for name, master in self.masters.items()}
+        """The live tensors, under each parameter's name. They are made at first use, beside the masters."""
+        for name, master in self.masters.items():
+            if name not in self._state:
+                self._state[name] = {"step": master.new_zeros(())} | {
+                    key: torch.zeros_like(master) for key in _MOMENTS
+                }
+        return self._state
+
+    def bytes_to_add(self, device: torch.device) -> int:
+        """How much more of `device` the masters and the state would take there."""
+        copies = {
+            name: (master.device != device and self._parameters[name].dtype != master.dtype)
+            + len(_MOMENTS) * (master.device != device or name not in self._state)
+            for name, master in self.masters.items()
+        }
+        return sum(count * self.masters[name].nbytes for name, count in copies.items())
 
     def to(self, device: torch.device) -> None:
-        for name, master in self.masters.items():
-            if master is not self._parameters[name]:
-                master.data = master.data.to(device)
-            state = self._adamw.state[master]
-            state.update({key: value.to(device) for key, value in state.items()})
+        for name, parameter in self._parameters.items():
+            shares = parameter.dtype == torch.float32 and parameter.device == device
+            self.masters[name] = parameter.detach() if shares else self.masters[name].to(device)
+        self._state = {
+            name: {k: v.to(device) for k, v in state.items()} for name, state in self._state.items()
+        }
 
     @torch.no_grad()
     def refresh_model(self) -> None:
         for name, parameter in self._parameters.items():
-            if parameter is not self.masters[name]:
+            if parameter.data_ptr() != self.masters[name].data_ptr():
                 parameter.copy_(self.masters[name])
+
+    def _adamw(self, master: Tensor, gradient: Tensor, state: Mapping[str, Tensor], lr: float) -> None:
+        """One tensor at a time, so that a host holds only one gradient."""
+        beta1, beta2 = self._options.betas
+        adamw(
+            [master],
+            [gradient.contiguous()],
+            [state["exp_avg"]],
+            [state["exp_avg_sq"]],
+            [],
+            [state["step"]],
+            fused=True,
+            amsgrad=False,
+            beta1=beta1,
+            beta2=beta2,
+            lr=lr,
+            weight_decay=self._options.weight_decay,
+            eps=1e-8,
+            maximize=False,
+        )
 
     def _collect(self, name: str, parameter: Tensor) -> None:
         gradient, parameter.grad = parameter.grad, None

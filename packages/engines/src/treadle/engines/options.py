@@ -1,5 +1,6 @@
 """How an engine runs and trains its model."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,17 +15,41 @@ class EngineOptions:
     micro_batch_tokens: int | None = option(
         None, "The most tokens in one pass, a shared prompt counted once; null works it out.", ge=1
     )
+    offload_model: bool = option(False, "Keep the model in host memory between its turns.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(EngineOptions):
     """An engine with an AdamW optimizer."""
 
-    lr: float = option(1e-6, "The learning rate.", ge=0)
+    lr: float = option(1e-6, "The learning rate, at its peak.", ge=0)
+    schedule: Literal["constant", "linear", "cosine"] = option(
+        "constant", "How the rate falls after warm-up."
+    )
+    warmup_steps: int = option(0, "The steps over which the rate rises to its peak.", ge=0)
+    min_lr_ratio: float = option(0.0, "The share of the peak towards which the rate falls.", ge=0, le=1)
     betas: tuple[float, float] = option((0.9, 0.999), "AdamW's decay rates.")
     weight_decay: float = option(0.0, "AdamW's weight decay.", ge=0)
     grad_clip: float | None = option(1.0, "Scale the gradient down to this norm; null never does.", gt=0)
+    recompute: bool | None = option(
+        None, "Recompute the blocks in the backward pass; null does as few as needed."
+    )
+    offload_optimizer: bool | None = option(
+        None, "Keep and step the optimizer on the host; null does if needed."
+    )
 
     def __post_init__(self) -> None:
         if not all(0 <= beta < 1 for beta in self.betas):
             raise ValueError("betas must be at least 0 and less than 1")
+        if self.min_lr_ratio and self.schedule == "constant":
+            raise ValueError("min_lr_ratio has no effect with a constant schedule")
+
+    def lr_at(self, step: int, steps: int) -> float:
+        """The rate in step 1 to `steps`. No step is wasted on a rate of zero."""
+        if step <= self.warmup_steps:
+            return self.lr * step / self.warmup_steps
+        done = (step - 1 - self.warmup_steps) / (steps - self.warmup_steps)
+        left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[
+            self.schedule
+        ]
+        return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * left)

@@ -3,7 +3,7 @@
 import asyncio
 import ctypes
 import platform
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Literal
 
@@ -21,7 +21,10 @@ _INFER_PHASE = {"actor": "old_log_prob", "critic": "values", "reference": "ref"}
 class EngineHandle:
     """An `Engine` that computes off the event loop. Its calls are timed under its role."""
 
-    def __init__(self, role: Role, engine: Engine, metrics: StepMetrics) -> None:
+    def __init__(
+        self, role: Role, engine: Engine, metrics: StepMetrics, rate: Callable[[], float | None]
+    ) -> None:
+        self._rate = rate
         self._role = role
         self._engine = engine
         self._metrics = metrics
@@ -32,7 +35,7 @@ class EngineHandle:
 
     async def update(self, batch: DataProto, loss: Loss) -> Metrics:
         with self._metrics.timing(f"update_{self._role}"):
-            metrics = await on_compute_thread(self._engine.update, batch, loss)
+            metrics = await on_compute_thread(self._engine.update, batch, loss, self._rate())
         return {name if "/" in name else f"{self._role}/{name}": value for name, value in metrics.items()}
 
     async def send_to(self, sampler: Sampler, version: int) -> None:
@@ -41,6 +44,9 @@ class EngineHandle:
             await asyncio.gather(
                 on_compute_thread(self._engine.send, weights), sampler.load(weights, version)
             )
+
+    async def place_optimizer(self) -> None:
+        await on_compute_thread(self._engine.place_optimizer)
 
     async def save(self, path: Path) -> None:
         await on_compute_thread(self._engine.save, path)
@@ -63,7 +69,10 @@ class LocalCluster:
         if self.device.type == "cpu":
             _keep_freed_memory()
 
-    async def engine(self, role: Role, options: EngineOptions) -> EngineHandle:
+    async def engine(
+        self, role: Role, options: EngineOptions, rate: Callable[[], float | None]
+    ) -> EngineHandle:
+        """`rate` gives the learning rate of the moment."""
         engine = await on_compute_thread(
             Engine,
             self._config.model,
@@ -72,7 +81,7 @@ class LocalCluster:
             temperature=self._config.rollout.temperature,
             device=self.device,
         )
-        return EngineHandle(role, engine, self._metrics)
+        return EngineHandle(role, engine, self._metrics, rate)
 
     async def sampler(self, longest: int) -> Sampler:
         config = self._config

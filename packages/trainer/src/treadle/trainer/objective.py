@@ -19,13 +19,11 @@ def with_advantages(batch: DataProto, options: AlgorithmOptions) -> DataProto:
         last = torch.arange(mask.shape[1]) == actions.lengths[:, None] - 1
         rewards = last * batch["reward"][:, None]
         values = actions.padded("old_value")
-        advantages, returns = algos.gae(rewards, values, mask, gamma=options.gamma, lam=options.lam)
+        advantages, returns = algos.gae(rewards, mask, values, gamma=options.gamma, lam=options.lam)
         batch.set_padded("returns", returns, where="loss_mask")
-        advantages = algos.whiten(advantages, mask)
     else:
-        advantages = (
-            algos.grpo(batch["reward"], batch["group"], divide_by_std=options.divide_by_std)[:, None] * mask
-        )
+        rewards = algos.last_token_rewards(batch["reward"], mask)
+        advantages = algos.grpo(rewards, mask, batch["group"], divide_by_std=options.divide_by_std)
     batch.set_padded("advantage", advantages, where="loss_mask")
     return batch
 

@@ -54,14 +54,16 @@ class Run:
         if self._resumed:
             self._resumed.check_continues(**self._identity)
         self.step = self._resumed.state["step"] if self._resumed else 0
+        self._total = 0
 
     async def engine(self, role: Role, options: EngineOptions) -> EngineHandle:
         """An engine from `model`. One that trains is checkpointed, and resumes; a frozen one never moves."""
-        engine = await self._cluster.engine(role, options)
-        if isinstance(options, TrainOptions):
-            self._trained[role] = engine
-            if self._resumed:
-                await engine.load(self._resumed.path / role)
+        if not isinstance(options, TrainOptions):
+            return await self._cluster.engine(role, options, lambda: None)
+        engine = await self._cluster.engine(role, options, lambda: options.lr_at(self.step, self._total))
+        self._trained[role] = engine
+        if self._resumed:
+            await engine.load(self._resumed.path / role)
         return engine
 
     @property
@@ -80,11 +82,13 @@ class Run:
         """
         options = self._config.run
         sampler = await self._cluster.sampler(self._inputs.longest)
+        for engine in reversed(self._trained.values()):
+            await engine.place_optimizer()
         player = Episodes(sampler, self._scorer, self._inputs.tokenizer)
         stream = Stream(self._config, self._inputs.train, player)
         if self._resumed:
             stream.restore(self._resumed.state["stream"])
-        total = int(min(options.steps or math.inf, self.step + stream.steps_left()))
+        total = self._total = int(min(options.steps or math.inf, self.step + stream.steps_left()))
         await self._begin(total, stream, actor, player)
 
         while self.step < total:

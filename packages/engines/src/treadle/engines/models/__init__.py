@@ -1,6 +1,7 @@
 """Loads transformers models and adapts them, for the engine and for the native sampler."""
 
 from treadle.engines.models.attention import Attend, cache_bytes_per_token, packed_inputs, packs, single_row
+from treadle.engines.models.blocks import Recomputation, blocks_of, compile_blocks, compiles
 from treadle.engines.models.device import compute_dtype, default_device, free_memory
 from treadle.engines.models.loading import (
     ModelOptions,
@@ -16,7 +17,11 @@ from treadle.engines.models.probing import agree, probe_tokens
 __all__ = [
     "Attend",
     "ModelOptions",
+    "Recomputation",
     "agree",
+    "blocks_of",
+    "compile_blocks",
+    "compiles",
     "cache_bytes_per_token",
     "compute_dtype",
     "context_length",

@@ -70,7 +70,7 @@ def plug_in_attention(model: PreTrainedModel) -> None:
     layer_types = set(getattr(config, "layer_types", None) or ())
     if not model._can_set_attn_implementation() or not layer_types <= {"full_attention", "sliding_attention"}:
         return
-    transformers.AttentionInterface.register(_NAME, _attention)
+    transformers.AttentionInterface.register(_NAME, torch.compiler.disable(_attention))
     plain = model.config._attn_implementation
     try:
         _try_packing(model)

@@ -28,6 +28,7 @@ class ModelOptions:
     dtype: Literal["auto", "bfloat16", "float32"] = option(
         "auto", "The precision of compute; auto is bfloat16 where the hardware is fast at it."
     )
+    compile: bool | None = option(None, "Run the blocks through torch.compile; null does on CUDA.")
     overrides: dict[str, Any] = option(dict, "Values that replace those in the model's config.json.")
     trust_remote_code: bool = option(False, "Allow Python code that comes with the model to run.")
 

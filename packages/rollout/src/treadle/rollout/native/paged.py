@@ -11,6 +11,7 @@ from torch import Tensor
 
 from treadle.engines.models import packed_inputs
 from treadle.kernels import Segments, attention
+from treadle.rollout.native import graphs
 from treadle.rollout.native.job import Job
 from treadle.rollout.native.scheduler import Scheduler
 
@@ -27,15 +28,21 @@ class PagedDecoder:
         self._cache_tokens = cache_tokens
         self._pass_tokens = pass_tokens
         self._cache: list[tuple[Tensor, Tensor]] = []  # for each call of attention: [slots, heads, size]
+        self._graphs: graphs.DecodeGraphs | None = None
         self.reset()
 
     def reset(self, *, free: bool = False) -> None:
         self._scheduler = Scheduler(self._cache_tokens, self._pass_tokens)
         if free:
             self._cache.clear()
+        if (free or self._graphs is None) and (capture := graphs.capture_for(self._device)):
+            self._graphs = graphs.DecodeGraphs(self._logits, capture, self._device)
 
     def step(self, jobs: Sequence[Job]) -> tuple[list[Job], Tensor]:
         plan = self._scheduler.plan(jobs)
+        decodes = len(plan.tokens) == len(plan.ready)
+        if self._graphs and decodes and (logits := self._graphs.run(plan)) is not None:
+            return plan.ready, logits
         columns = torch.tensor([plan.tokens, plan.positions, plan.writes]).to(self._device, non_blocking=True)
         keys = torch.frombuffer(bytearray().join(plan.paths), dtype=torch.int32)
         segments = Segments.from_counts(keys, [*map(len, plan.paths)], plan.counts, self._device)

@@ -27,7 +27,7 @@ class NativeOptions:
 
     max_sequences: int = option(256, "The most responses that are generated at once.", ge=1)
     cache_tokens: int | None = option(
-        None, "The size of the KV cache; null fits it to the free memory.", ge=2
+        None, "The size of the KV cache; null fits it to the free memory.", ge=3
     )
 
 
@@ -64,8 +64,11 @@ class NativeSampler:
         self.cache_tokens = self._options.cache_tokens or self._fitting_cache(longest or self._context)
         self._decoder = self._new_decoder(self.cache_tokens)
         self._store = WeightStore(self._model)
-        if self._device.type == "cpu":
+        if models.compiles(model, self._model):
+            models.compile_blocks(self._model)
+        elif self._device.type == "cpu":
             self._store.freeze_linears(self._trial)
+        self._trial()  # takes the cache's memory, before the engines plan theirs
 
         self._version = 0
         self._jobs: dict[str, tuple[Job, asyncio.Future[Completion]]] = {}  # oldest first
@@ -178,7 +181,7 @@ class NativeSampler:
     @torch.inference_mode()
     def _trial(self) -> None:
         """Runs a prompt and one more token, which some models treat differently."""
-        job = Job(Request(models.probe_tokens(self._model, 1).tolist()), limit=2)
+        job = Job(Request(models.probe_tokens(self._model, 2).tolist()), limit=3)
         try:
             for _ in range(2):
                 self._decoder.step([job])

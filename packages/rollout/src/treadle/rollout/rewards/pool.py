@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib
 import json
 import os
 import pickle
@@ -12,8 +13,6 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
-
-import cloudpickle
 
 from treadle.protocol import UserError, option
 from treadle.rollout.rewards import builtin, worker
@@ -92,7 +91,7 @@ class _Worker:
 
     @classmethod
     async def start(cls, function: str | Callable[..., Any]) -> Self:
-        greeting = pickle.dumps([*sys.path, os.getcwd()]) + cloudpickle.dumps(function)  # noqa: PTH109
+        greeting = pickle.dumps([*sys.path, os.getcwd()]) + _by_value(function)  # noqa: PTH109
         ours, theirs = socket.socketpair()
         with theirs:
             # A session of its own keeps Ctrl-C from it, and lets `kill` reach what it starts.
@@ -136,3 +135,8 @@ class _Worker:
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
             self._writer.close()
+
+
+def _by_value(function: str | Callable[..., Any]) -> bytes:
+    """Plain pickle sends only a function's name, which a lambda or a notebook's function lacks."""
+    return (pickle if isinstance(function, str) else importlib.import_module("cloudpickle")).dumps(function)

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-import pydantic
 import yaml
 
 from treadle.protocol import UserError
@@ -65,11 +64,13 @@ def load_config(schema: type[C], file: Path | None = None, overrides: Sequence[s
     for override in overrides:
         put(*_read_override(override, keys), Path.cwd())
 
+    import pydantic  # a config that is built in Python does without it
+
     strictness = pydantic.ConfigDict(allow_inf_nan=False)
     try:
         return pydantic.TypeAdapter(list[schema], config=strictness).validate_python([tree])[0]  # type: ignore[valid-type]
     except pydantic.ValidationError as error:
-        raise UserError("\n".join(_explain(error, keys))) from None
+        raise UserError("\n".join(_explain(error.errors(), keys))) from None
 
 
 class _Loader(yaml.SafeLoader):
@@ -160,9 +161,9 @@ def _normalise(value: Any, key: Key, base: Path) -> Any:
     return path + colon + name if key.type is Path or _PATH.search(place) or exists else value
 
 
-def _explain(error: pydantic.ValidationError, keys: dict[str, Key]) -> Iterator[str]:
+def _explain(problems: Sequence[Any], keys: dict[str, Key]) -> Iterator[str]:
     seen = set()
-    for problem in error.errors():
+    for problem in problems:
         name = ".".join(map(str, problem["loc"][1:3]))
         if name in seen:  # one for each member of a union
             continue

@@ -1,0 +1,106 @@
+"""Replays decode steps from CUDA graphs, which spares the host hundreds of launches a step."""
+
+import functools
+import itertools
+import logging
+from array import array
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.kernels import Segments
+from treadle.rollout.native.scheduler import Pass
+from treadle.rollout.native.slots import SCRATCH
+
+logger = logging.getLogger(__name__)
+
+_FIRST_KEYS = 2**22  # the buffer of slots grows from here, at the price of capturing again
+
+Step = Callable[[], Tensor]
+# Records a step and returns what replays it, or None if the step cannot be recorded.
+Capture = Callable[[Step], Step | None]
+
+
+def bucket(rows: int) -> int:
+    """The size of the graph that serves `rows`: a power of two up to 32, then a multiple of 32."""
+    return 1 << (rows - 1).bit_length() if rows <= 32 else -(-rows // 32) * 32
+
+
+class DecodeGraphs:
+    """A graph reads fixed addresses, so each pass is copied into buffers that the graphs share."""
+
+    def __init__(
+        self, logits: Callable[[Tensor, Segments, Tensor], Tensor], capture: Capture, device: torch.device
+    ) -> None:
+        self._logits = logits
+        self._capture: Capture | None = capture
+        self._keys = torch.empty(0, dtype=torch.int32, device=device)
+        self._graphs: dict[int, tuple[Tensor, Step]] = {}
+
+    def run(self, plan: Pass) -> Tensor | None:
+        """The logits of a pass with one token a job. They last until the next call."""
+        if self._capture is None:
+            return None
+        rows = len(plan.tokens)
+        size = bucket(rows)
+        # The rows that fill the bucket write to the scratch slot, and attend to it alone.
+        spare = [SCRATCH] * (size - rows)
+        paths = [*plan.paths, array("i", spare)]
+        keys = torch.frombuffer(bytearray().join(paths), dtype=torch.int32)
+        if len(keys) > len(self._keys):
+            self._graphs.clear()
+            self._keys = self._keys.new_zeros(max(4 * len(keys), _FIRST_KEYS))
+        self._keys[: len(keys)].copy_(keys, non_blocking=True)
+
+        ends = itertools.accumulate([*map(len, plan.paths), *[1] * len(spare)])
+        table = torch.tensor([plan.tokens + spare, plan.positions + spare, plan.writes + spare, [*ends]])
+        if size in self._graphs:
+            self._graphs[size][0].copy_(table, non_blocking=True)
+        else:
+            static = table.to(self._keys.device)
+            if (replay := self._capture(functools.partial(self._step, static))) is None:
+                self._capture = None
+                return None
+            self._graphs[size] = (static, replay)
+        return self._graphs[size][1]()[:rows]
+
+    def _step(self, table: Tensor) -> Tensor:
+        counting = torch.arange(table.shape[1] + 1, device=table.device)
+        key_offsets = torch.nn.functional.pad(table[3], (1, 0)).int()
+        segments = Segments(counting.int(), key_offsets, self._keys, max_queries=1, max_keys=len(self._keys))
+        return self._logits(table[:3], segments, counting[:-1])
+
+
+def capture_for(device: torch.device) -> Capture | None:
+    """The graphs of one capture share their memory, since only one runs at a time."""
+    if device.type != "cuda":
+        return None
+    return functools.partial(_capture, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device))
+
+
+def _capture(pool: Any, stream: torch.cuda.Stream, step: Step) -> Step | None:
+    # A step writes the same keys and values each time, so it can be rehearsed. The first run compiles.
+    # The second finds out whether the model waits for the device, which would break off a capture.
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            step()
+        except RuntimeError as error:
+            logger.warning("Decoding without CUDA graphs, which this model does not allow: %s", error)
+            return None
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+            stream.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+        logits = step()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return logits
+
+    return replay

@@ -10,11 +10,12 @@ rollout:
   backend: native
   n: 8
   max_tokens: 24
+  temperature: 0.8
 actor:
   lr: 2.0e-5
+  schedule: linear
 run:
   dir: ../runs/quickstart
-  steps: 30
+  steps: 22
   prompts_per_step: 8
-  eval_every: 10
-  save_every: 0
+  eval_every: 11

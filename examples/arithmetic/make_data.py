@@ -8,14 +8,14 @@ NAMES = ["Tom", "Mia", "Omar", "Lena", "Raj", "Ana", "Ben", "Yuki"]
 THINGS = ["books", "apples", "coins", "stamps", "marbles", "pencils", "cards", "shells"]
 CHANGES = {
     1: ["buys {} more", "finds {} more", "gets {} more"],
-    -1: ["gives away {}", "loses {}", "sells {}"],
+    -1: ["gives away {}", "loses {}"],
 }
 
 
 def main() -> None:
     generator = random.Random(0)
     # No sum appears twice, so the held-out ones are new in their numbers and not only in their words.
-    sums = [(a, sign, b) for a in range(2, 41) for b in range(2, a) for sign in CHANGES]
+    sums = [(a, sign, b) for a in range(2, 41) for b in range(1, min(a, 11)) for sign in CHANGES]
     generator.shuffle(sums)
     for split, part in (("val", sums[:96]), ("train", sums[96:496])):
         with Path(__file__).with_name(f"{split}.jsonl").open("w") as file:

@@ -32,8 +32,13 @@ def interpret(monkeypatch: pytest.MonkeyPatch) -> None:
         finally:
             patches.restore()
 
+    def patch_tensor(tensor: Any, patches: Any, stock: Any = interpreter._patch_lang_tensor) -> None:
+        stock(tensor, patches)  # triton 3.6 calls int() on a loop bound's vector, which NumPy 2.4 refuses
+        patches.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
     monkeypatch.setattr(jit.JITFunction, "run", launch)
     monkeypatch.setattr(jit.JITFunction, "__call__", call)
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
     _repair_bfloat16(monkeypatch)
 
 

@@ -11,7 +11,7 @@
 namespace treadle {
 namespace {
 
-constexpr int64_t kSerialElements = 1 << 14;  // fewer take less time than waking a thread
+constexpr int64_t kSerialElements = 1 << 15;  // fewer take less time than waking a thread
 
 // An input's address and the stride of its rows. Outputs are contiguous, so an address is enough.
 using Rows = std::pair<int64_t, int64_t>;

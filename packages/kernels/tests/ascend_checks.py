@@ -76,7 +76,17 @@ def test_the_compiler_notices_a_block_too_large_for_the_chip(tmp_path):
 
 def test_the_interpreter_matches_float64():
     tests = Path(__file__).with_name("test_head_triton.py")
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-pno:cacheprovider", tests, "-k", "not spills"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "-pno:cacheprovider",
+        tests,
+        "-k",
+        "not spills",
+    ]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout

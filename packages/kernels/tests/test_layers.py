@@ -14,7 +14,7 @@ quick = settings(
     database=None,
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
-shapes = st.tuples(st.sampled_from([(), (0,), (3,), (2, 5), (131,)]), st.integers(2, 200))
+shapes = st.tuples(st.sampled_from([(), (0,), (3,), (1, 4), (2, 5), (331,)]), st.integers(2, 200))
 dtypes = st.sampled_from([torch.float32, torch.bfloat16])
 layouts = st.sampled_from(["contiguous", "half", "alternate"])
 

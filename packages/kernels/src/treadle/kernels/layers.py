@@ -52,19 +52,24 @@ def _run(kernel: str, inputs: tuple[Tensor, ...], count: int, *options: float) -
     """Calls a kernel that writes `count` contiguous outputs shaped as its first input."""
     first = inputs[0]
     width = first.shape[-1]
+    rows = first.numel() // width
     arguments: list[Any] = []
     copies = []  # alive until the kernel returns
     for x in inputs:
         if x.is_contiguous():
-            arguments.append((x.data_ptr(), width))
+            stride = width
+        elif x.ndim > 1 and x.shape[-2] == rows and x.stride(-1) == 1:  # a reshape costs more than the kernel
+            stride = x.stride(-2)
         else:
             x = x.reshape(-1, width)
-            copies.append(x if x.stride(1) == 1 else x.contiguous())
-            arguments.append((copies[-1].data_ptr(), copies[-1].stride(0)))
+            x = x if x.stride(1) == 1 else x.contiguous()
+            copies.append(x)
+            stride = x.stride(0)
+        arguments.append((x.data_ptr(), stride))
     outputs = [torch.empty_like(first, memory_format=torch.contiguous_format) for _ in range(count)]
     arguments += [y.data_ptr() for y in outputs]
     function = getattr(native.extension(), kernel + _TYPE_NAMES[first.dtype])
-    function(*arguments, *options, first.numel() // width, width, torch.get_num_threads())
+    function(*arguments, *options, rows, width, torch.get_num_threads())
     return outputs
 
 

@@ -4,68 +4,55 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from treadle import trainer
-from treadle.protocol import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config(trainer.Config):
     algorithm: trainer.AlgorithmOptions = field(default_factory=trainer.AlgorithmOptions)
+    correction: trainer.CorrectionOptions = field(default_factory=trainer.CorrectionOptions)
     actor: trainer.ActorOptions = field(default_factory=trainer.ActorOptions)
     critic: trainer.CriticOptions = field(default_factory=trainer.CriticOptions)
     reference: trainer.ReferenceOptions = field(default_factory=trainer.ReferenceOptions)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        unused = f"with algorithm.advantage={self.algorithm.advantage}"
-        if self.has_critic:
-            trainer.refuse_unused(self, "algorithm", unused, "divide_by_std")
-        else:
-            trainer.refuse_unused(self, "algorithm", unused, "gamma", "lam")
-            trainer.refuse_unused(self, "critic", unused)
-            if self.rollout.n == 1:
-                raise UserError("rollout.n: grpo compares the responses to a prompt, so it needs 2 or more.")
-        if not self.algorithm.kl_coef:
-            trainer.refuse_unused(self, "algorithm", "without algorithm.kl_coef", "kl_estimator")
-            trainer.refuse_unused(self, "reference", "without algorithm.kl_coef")
+        trainer.check_objective(self.objective(), self)
 
-    @property
-    def has_critic(self) -> bool:
-        return self.algorithm.advantage == "gae"
-
-    @property
-    def on_policy(self) -> bool:
-        """Whether a step is one update."""
+    def objective(self) -> trainer.Objective:
         prompts = self.run.prompts_per_step
-        return self.actor.epochs == 1 and (self.actor.minibatch or prompts) >= prompts
+        on_policy = self.actor.epochs == 1 and (self.actor.minibatch or prompts) >= prompts
+        return trainer.Objective(
+            self.algorithm, self.correction, on_policy=on_policy, max_tokens=self.rollout.max_tokens
+        )
 
 
 async def train(config: Config) -> None:
-    """Trains a language model on a reward, with GRPO or PPO."""
-    algorithm = config.algorithm
-    policy_loss = trainer.policy_loss(algorithm, on_policy=config.on_policy)
-    critic_loss = trainer.critic_loss(config.critic)
-
-    async with trainer.open_run(config) as run:
-        reference = await run.engine("reference", config.reference) if algorithm.kl_coef else None
-        critic = await run.engine("critic", config.critic) if config.has_critic else None
+    """Trains a language model on a reward, with GRPO, PPO or their kin."""
+    objective = config.objective()
+    async with trainer.open_run(config, objective.needs) as run:
+        run.keep("objective", objective)
+        reference = await run.engine("reference", config.reference) if objective.needs_reference else None
+        critic = await run.engine("critic", config.critic) if objective.needs_critic else None
         actor = await run.engine("actor", config.actor)
 
         async for batch in run.batches(actor):
-            if not config.on_policy:
-                batch["old_logp"] = (await actor.infer(batch, ["logp"]))["logp"]
+            if objective.step_outputs:
+                batch.update(await actor.infer(batch, objective.step_outputs))
             if reference:
-                batch["ref_logp"] = (await reference.infer(batch, ["logp"]))["logp"]
+                batch.set_flat("ref_logp", (await reference.infer(batch, ["logp"])).flat("logp"))
             if critic:
-                batch["old_value"] = (await critic.infer(batch, ["value"]))["value"]
-            batch = trainer.with_advantages(batch, algorithm)
-            parts = batch.minibatches(
-                config.actor.minibatch, config.actor.epochs, seed=run.seed, together="group"
-            )
-            for part in parts:
-                part = trainer.with_loss_weights(part, algorithm)
-                run.log(await actor.update(trainer.for_actor(part, algorithm), policy_loss))
+                batch.set_flat("values", (await critic.infer(batch, ["value"])).flat("value"))
+            batch, metrics = objective.with_advantages(batch, run.seed)
+            run.log(metrics)
+            size, epochs = config.actor.minibatch, config.actor.epochs
+            for part in batch.minibatches(size, epochs, seed=run.seed, together="groups"):
+                if objective.part_outputs:
+                    part.update(await actor.infer(part, objective.part_outputs))
+                part = objective.with_loss_weights(part)
+                if run.step > config.algorithm.critic_warmup:
+                    run.log(await actor.update(objective.for_actor(part), objective.actor_loss))
                 if critic:
-                    run.log(await critic.update(part, critic_loss))
+                    run.log(await critic.update(part, objective.critic_loss(config.critic.clip)))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

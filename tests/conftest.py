@@ -53,8 +53,8 @@ def task(tmp_path, monkeypatch):
 def train(ppo, task):
     """Runs the app in this process, and gives the lines of its metrics."""
 
-    def train(*overrides):
-        config = load_config(ppo.Config, None, [*task, *overrides])
+    def train(*overrides, file=None):
+        config = load_config(ppo.Config, file, [*task, *overrides])
         asyncio.run(ppo.train(config))
         return [json.loads(line) for line in (config.run.dir / "metrics.jsonl").read_text().splitlines()]
 

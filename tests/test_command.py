@@ -52,7 +52,10 @@ def test_a_fault_exits_with_status_2_before_any_weights_load(ppo, task, fault, c
 
 def test_the_backend_has_no_default(task):
     result = command(*(argument for argument in task if argument != "rollout.backend=native"))
-    assert (result.returncode, result.stderr) == (2, "error: rollout.backend: this key is required. Set it to native.\n")
+    assert (result.returncode, result.stderr) == (
+        2,
+        "error: rollout.backend: this key is required. Set it to native.\n",
+    )
 
 
 def test_a_reward_that_always_fails_stops_the_run_and_is_shown(task):
@@ -85,7 +88,7 @@ def test_print_config_touches_no_file(ppo, task, capsys):
     assert not Path("run").exists()
 
 
-@pytest.mark.parametrize("file", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda file: file.name)
+@pytest.mark.parametrize("file", sorted((ROOT / "configs").rglob("*.yaml")), ids=lambda file: file.name)
 def test_each_shipped_config_is_valid(ppo, file):
     config = load_config(ppo.Config, file)
     assert Path(config.data.train).exists()

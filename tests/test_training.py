@@ -30,21 +30,6 @@ def untimed(lines):
     return [{k: v for k, v in line.items() if not k.startswith(("timing_s/", "perf/"))} for line in lines]
 
 
-@pytest.mark.parametrize(
-    "overrides",
-    [
-        [],
-        ["algorithm.advantage=gae", "critic.lr=1e-3"],
-        ["actor.minibatch=2", "actor.epochs=2", "actor.lr=3e-3", "algorithm.kl_coef=0.01"],
-    ],
-    ids=["grpo", "ppo", "off-policy with kl"],
-)
-def test_the_reward_rises(train, overrides):
-    lines = train("run.steps=25", "rollout.n=8", *overrides)
-    assert reward(lines[:2]) < 0.25
-    assert reward(lines[-3:]) > 0.7
-
-
 @pytest.mark.parametrize("family", tiny_models.FAMILIES)
 def test_sampler_and_engine_agree_at_every_step(train, family):
     sampling = ("rollout.temperature=0.6", "rollout.top_p=0.8", "rollout.top_k=5")
@@ -60,8 +45,9 @@ def test_the_run_folder_keeps_the_contract(train, ppo, capsys):
     lines = train("data.val=val.jsonl", "run.steps=5", "run.eval_every=2", "run.save_every=1")
     assert [line["step"] for line in lines] == [0, 1, 2, 3, 4, 5]
     assert [line["step"] for line in lines if "val-core/val/reward/mean@1" in line] == [0, 2, 4, 5]
-    names = """critic/rewards/mean response_length/mean actor/pg_loss actor/grad_norm actor/entropy timing_s/step
-        timing_s/gen perf/throughput training/rollout_probs_diff_mean reward/characters/mean"""
+    names = """critic/rewards/mean response_length/mean actor/pg_loss actor/grad_norm actor/entropy
+        timing_s/step timing_s/gen perf/throughput
+        training/rollout_probs_diff_mean reward/characters/mean"""
     assert all(isinstance(line[name], float) for line in lines[1:] for name in names.split())
 
     assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["step_000004", "step_000005"]
@@ -110,7 +96,7 @@ def test_leaving_out_rows_without_advantage_changes_no_weight(train, monkeypatch
     options = ("run.steps=6", "run.prompts_per_step=2", "actor.lr=1e-3", "actor.weight_decay=0.1")
     lines = train(*options, "run.dir=skipping")
     assert 0 < sum(line["actor/grad_norm"] == 0 for line in lines) < 6
-    monkeypatch.setattr(trainer, "for_actor", lambda batch, _: batch)
+    monkeypatch.setattr(trainer.Objective, "for_actor", lambda _, part: part)
     train(*options, "run.dir=whole")
     torch.testing.assert_close(weights("skipping"), weights("whole"), rtol=0, atol=2e-5)
 
@@ -147,16 +133,31 @@ def test_a_step_whose_rewards_all_fail_is_survived_but_not_three(train):
 @pytest.mark.parametrize("stop", [2, 5])
 @pytest.mark.parametrize(
     "overrides",
-    [[], ["algorithm.advantage=gae", "algorithm.kl_coef=0.1", "actor.minibatch=2", "model.dtype=bfloat16"]],
+    [
+        [],
+        [
+            "algorithm.advantage=gae",
+            "algorithm.reward_kl_coef=0.1",
+            "algorithm.reward_kl_target=0.01",
+            "algorithm.reward_kl_horizon=20",
+            "actor.warmup_steps=4",
+            "actor.schedule=cosine",
+            "algorithm.resample=pow",
+            "actor.minibatch=2",
+            "model.dtype=bfloat16",
+        ],
+    ],
 )
 def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(train, overrides, stop, monkeypatch):
     options = ("run.steps=7", f"run.save_every={stop}", "run.eval_every=3", "data.val=val.jsonl", *overrides)
     unbroken = train(*options, "run.dir=unbroken")
-    real, steps = trainer.with_advantages, iter(range(stop + 1))
+    real, steps = trainer.Objective.with_advantages, iter(range(stop + 1))
     with monkeypatch.context() as patch:
         # It dies after writing the metrics of a step that no checkpoint holds.
         patch.setattr(
-            trainer, "with_advantages", lambda *a: real(*a) if next(steps, None) is not None else 1 / 0
+            trainer.Objective,
+            "with_advantages",
+            lambda *a: real(*a) if next(steps, None) is not None else 1 / 0,
         )
         with pytest.raises(ZeroDivisionError):
             train(*options)

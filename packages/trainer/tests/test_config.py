@@ -36,7 +36,9 @@ def test_paths_start_at_the_file_or_where_the_user_stands(load, tmp_path):
     assert config.run.dir == tmp_path / "configs/out"
 
     (tmp_path / "here/local").mkdir()
-    config = load("model.path=local", "data.train=[a.csv, org/set]", "reward.function=pkg.mod:f", "run.dir=007")
+    config = load(
+        "model.path=local", "data.train=[a.csv, org/set]", "reward.function=pkg.mod:f", "run.dir=007"
+    )
     assert config.model.path == str(tmp_path / "here/local")
     assert config.data.train == (str(tmp_path / "here/a.csv"), "org/set")
     assert config.reward.function == "pkg.mod:f"
@@ -61,7 +63,9 @@ def test_values_are_read_as_their_keys_mean_them(load):
 
 
 def test_a_printed_config_reads_back_the_same(load):
-    config = load("rollout.stop=['\n\n', 'é', '1e3']", "data.val=v.jsonl", "validation.n=3", "model.overrides.a=1")
+    config = load(
+        "rollout.stop=['\n\n', 'é', '1e3']", "data.val=v.jsonl", "validation.n=3", "model.overrides.a=1"
+    )
     assert load(text=as_yaml(config)) == config
 
 

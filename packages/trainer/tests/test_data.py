@@ -20,9 +20,13 @@ def read(tmp_path):
             content = "".join(json.dumps(row) + "\n" for row in content)
         if content is not None:
             (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        base = [f"model.path={tiny_models.folder()}", f"data.train={tmp_path / name}", "reward.function=gsm8k"]
+        base = [
+            f"model.path={tiny_models.folder()}",
+            f"data.train={tmp_path / name}",
+            "reward.function=gsm8k",
+        ]
         base += ["rollout.backend=native", "rollout.max_tokens=16", "data.shuffle=false"]
-        return read_inputs(load_config(Config, None, [*base, *overrides]), say, needs_answer=needs_answer)
+        return read_inputs(load_config(Config, None, [*base, *overrides]), (), say, needs_answer=needs_answer)
 
     return read
 
@@ -80,7 +84,9 @@ def test_keys_templates_and_their_variables(read, tmp_path):
     rows = [{"q": "hi", "gold": {"value": 0}}]
     keys = ("data.prompt_key=q", "data.answer_key=gold.value")
     assert texts(read(rows, *keys, "data.raw_text=true")) == [("hi", 0)]
-    assert texts(read(rows, *keys, "data.chat_template_kwargs.enable_thinking=false")) == [("u:hi<end>a:#", 0)]
+    assert texts(read(rows, *keys, "data.chat_template_kwargs.enable_thinking=false")) == [
+        ("u:hi<end>a:#", 0)
+    ]
     (tmp_path / "t.jinja").write_text("{{ messages[0].content }}={{ x }}")
     template = (f"data.chat_template={tmp_path / 't.jinja'}", "data.chat_template_kwargs.x=5")
     assert texts(read(rows, *keys, *template)) == [("hi=5", 0)]
@@ -118,7 +124,10 @@ def test_each_epoch_has_every_prompt_once_in_an_order_of_its_own(read):
     [
         ('{"prompt": "x", "ans', "not valid JSON"),
         ("[1]", "a row is an object"),
-        ('{"question": "x", "answer": 1}', "no value for 'prompt'; the row has question, answer.*data.prompt_key"),
+        (
+            '{"question": "x", "answer": 1}',
+            "no value for 'prompt'; the row has question, answer.*data.prompt_key",
+        ),
         ('{"prompt": "x"}', "no value for 'answer'.*data.answer_key"),
         ('{"prompt": " ", "answer": 1}', "'prompt' is empty"),
         ('{"prompt": 5, "answer": 1}', "'prompt' must be text, or messages"),

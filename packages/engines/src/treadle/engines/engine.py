@@ -73,7 +73,7 @@ class Engine:
         return DataProto(batch.offsets, {name: result.cpu() for name, result in results.items()})
 
     def update(self, batch: DataProto, loss: Loss, lr: float | None = None) -> Metrics:
-        """One optimizer step, by default at the peak rate. Returns `loss`, its metrics, and the optimizer's."""
+        """One step, by default at the peak rate. Returns `loss`, its metrics, and the optimizer's."""
         self._check(loss.outputs)
         optimizer = self.backend.optimizer
         if optimizer is None or not isinstance(self._options, TrainOptions):

@@ -131,6 +131,13 @@ class DataProto:
         self.row_fields.pop(name, None)
         self.token_fields[name] = values
 
+    def update(self, other: DataProto) -> None:
+        """Takes the fields of `other`, which has the same rows."""
+        for name, values in other.token_fields.items():
+            self.set_flat(name, values)
+        for name, column in other.row_fields.items():
+            self[name] = column
+
     def select(self, *names: str) -> DataProto:
         """The same rows with only these fields."""
         rows = {name: self.row_fields[name] for name in names if name in self.row_fields}

@@ -3,36 +3,35 @@
 from treadle.trainer.command import run_command
 from treadle.trainer.config import (
     ActorOptions,
-    AlgorithmOptions,
     Config,
     CriticOptions,
     DataOptions,
+    Needs,
     ReferenceOptions,
     RolloutOptions,
     RunOptions,
+    ValidationOptions,
     load_config,
-    refuse_unused,
 )
-from treadle.trainer.objective import critic_loss, for_actor, policy_loss, with_advantages, with_loss_weights
+from treadle.trainer.objective import AlgorithmOptions, CorrectionOptions, Objective, check_objective
 from treadle.trainer.run import Run, open_run
 
 __all__ = [
     "ActorOptions",
     "AlgorithmOptions",
     "Config",
+    "CorrectionOptions",
     "CriticOptions",
     "DataOptions",
+    "Needs",
+    "Objective",
     "ReferenceOptions",
     "RolloutOptions",
     "Run",
     "RunOptions",
-    "critic_loss",
-    "for_actor",
+    "ValidationOptions",
+    "check_objective",
     "load_config",
     "open_run",
-    "policy_loss",
-    "refuse_unused",
     "run_command",
-    "with_advantages",
-    "with_loss_weights",
 ]

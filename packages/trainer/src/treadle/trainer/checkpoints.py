@@ -32,7 +32,7 @@ class Checkpoint:
         for key in _FIXED:
             section, name = key.split(".")
             was, now = (tree.get(section, {}).get(name) for tree in (self.state["config"], config))
-            moved = key == "model.path" and Path(was).is_absolute() and not Path(was).exists()
+            moved = str(was).startswith("/") and not Path(was.partition(":")[0]).exists()
             if was != now and not moved:
                 raise UserError(f"{key}: this is {now!r}, but {self.path} was trained with {was!r}. {advice}")
         if self.state["prompts"] != prompts:

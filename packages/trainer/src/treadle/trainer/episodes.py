@@ -2,11 +2,11 @@
 
 import asyncio
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.protocol import DataProto, Sampling
+from treadle.protocol import Sampling
 from treadle.rollout import Sampler, Score, Transcript, single_answer
 from treadle.trainer.data import Prompt
 from treadle.trainer.scoring import Scorer
@@ -47,13 +47,13 @@ class Episodes:
     tokenizer: Any
 
     async def play(
-        self, prompts: Mapping[int, Prompt], n: int, sampling: Sampling, seed: object
+        self, prompts: Mapping[int, Prompt], samplings: Sequence[Sampling], seed: object
     ) -> list[Episode]:
-        """`n` episodes for each group's prompt, in the order of `prompts`."""
+        """For each group's prompt in turn, an episode for each of `samplings`."""
         tasks = [
             asyncio.create_task(self._one(group, prompt, sampling, _hash(seed, group, sample)))
             for group, prompt in prompts.items()
-            for sample in range(n)
+            for sample, sampling in enumerate(samplings)
         ]
         try:
             return await asyncio.gather(*tasks)
@@ -66,25 +66,6 @@ class Episodes:
         transcript = await single_answer(self.sampler, prompt.tokens.tolist(), sampling, seed)
         response = self.tokenizer.decode(transcript.response, skip_special_tokens=True)
         return Episode(group, prompt, transcript, response, *await self.scorer.score(prompt, response))
-
-
-def as_batch(episodes: list[Episode]) -> DataProto:
-    """A row for each episode that has a score. The others are in no baseline and no loss."""
-    scored = [(episode, episode.score["score"]) for episode in episodes if episode.score]
-    transcripts = [episode.transcript for episode, _ in scored]
-    return DataProto.from_lists(
-        {
-            "tokens": [transcript.tokens for transcript in transcripts],
-            "loss_mask": [transcript.sampled for transcript in transcripts],
-            "rollout_logp": [transcript.logp for transcript in transcripts],
-            "version": [transcript.versions for transcript in transcripts],
-        },
-        {
-            "group": [episode.group for episode, _ in scored],
-            "reward": [reward for _, reward in scored],
-            "data_source": [episode.prompt.data_source for episode, _ in scored],
-        },
-    )
 
 
 def _hash(*parts: object) -> int:

@@ -6,6 +6,9 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from treadle.protocol import Metrics
 from treadle.trainer.episodes import Episode
 
@@ -34,19 +37,20 @@ class StepMetrics:
         return {name: sum(found) / (1 if name in summed else len(found)) for name, found in values.items()}
 
 
-def training_metrics(episodes: Sequence[Episode], seconds: float) -> Metrics:
+def training_metrics(episodes: Sequence[Episode], trained: int, seconds: float) -> Metrics:
     responses = [len(episode.transcript.response) for episode in episodes]
     prompts = [len(episode.prompt.tokens) for episode in episodes]
     figures = _figures(episodes)
     return {
-        **_spread("critic/rewards", figures.pop("score", [])),
+        **spread("critic/score", figures.pop("score", [])),
         **{f"reward/{name}/mean": statistics.fmean(values) for name, values in figures.items()},
+        "training/responses": trained,
         "reward/failures": sum(episode.score is None for episode in episodes),
-        **_spread("response_length", responses),
+        **spread("response_length", responses),
         "response_length/clip_ratio": statistics.fmean(
             e.transcript.stop_reason == "length" for e in episodes
         ),
-        **_spread("prompt_length", prompts),
+        **spread("prompt_length", prompts),
         "timing_s/step": seconds,
         "perf/total_num_tokens": sum(prompts) + sum(responses),
         "perf/throughput": (sum(prompts) + sum(responses)) / seconds,
@@ -79,7 +83,7 @@ def _figures(episodes: Sequence[Episode]) -> dict[str, list[float]]:
     return figures
 
 
-def _spread(name: str, values: Sequence[float]) -> Metrics:
-    if not values:
-        return {}
-    return {f"{name}/mean": statistics.fmean(values), f"{name}/min": min(values), f"{name}/max": max(values)}
+def spread(name: str, values: ArrayLike) -> Metrics:
+    array = np.asarray(values, np.float64)
+    reductions = ("mean", "min", "max") if array.size else ()
+    return {f"{name}/{reduction}": float(getattr(array, reduction)()) for reduction in reductions}

@@ -48,13 +48,15 @@ class Display:
             )
             parts = [
                 f"step {step:>{len(str(total))}}/{total}",
-                f"reward {metrics.get('critic/rewards/mean', float('nan')):.3f}",
+                f"reward {metrics.get('critic/score/mean', float('nan')):.3f}",
                 f"length {metrics['response_length/mean']:.0f}",
                 f"{metrics['perf/response_tokens_per_s']:,.0f} tokens/s",
                 status,
             ]
             if failures := metrics["reward/failures"]:
                 parts.append(f"{failures:.0f} rewards failed")
+            if not metrics["training/responses"]:
+                parts.append("nothing to train on")
             self.say("  ".join(parts))
         for name, value in metrics.items():
             if name.startswith("val-core/"):

@@ -1,9 +1,9 @@
 """`Run`: everything around an app's loop, from the checks at the start to the final model."""
 
 import contextlib
-import math
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import transformers
 
@@ -12,9 +12,9 @@ from treadle.protocol import DataProto
 from treadle.rollout import RewardPool
 from treadle.trainer.checkpoints import Checkpoints
 from treadle.trainer.cluster import EngineHandle, LocalCluster, Role
-from treadle.trainer.config import Config, as_plain, as_yaml
+from treadle.trainer.config import Config, Needs, as_plain, as_yaml
 from treadle.trainer.data import Inputs, read_inputs
-from treadle.trainer.episodes import Episode, Episodes, as_batch
+from treadle.trainer.episodes import Episode, Episodes
 from treadle.trainer.folder import RunFolder, replacing
 from treadle.trainer.metrics import StepMetrics, training_metrics, validation_metrics
 from treadle.trainer.progress import Display
@@ -23,24 +23,39 @@ from treadle.trainer.stream import Stream
 
 
 @contextlib.asynccontextmanager
-async def open_run(config: Config) -> AsyncIterator["Run"]:
+async def open_run(config: Config, needs: Needs) -> AsyncIterator["Run"]:
     """Checks the folder, the reward and every row of the data. No weights have loaded when it yields."""
     folder = RunFolder(config.run.dir)
     transformers.logging.disable_progress_bar()
     async with RewardPool(config.reward) as rewards:
         with Display() as display:
-            inputs = read_inputs(config, display.say, needs_answer="ground_truth" in rewards.required)
+            inputs = read_inputs(
+                config, needs.columns, display.say, needs_answer="ground_truth" in rewards.required
+            )
             with folder.locked():
-                yield Run(config, inputs, Scorer(rewards, display.warn), folder, display)
+                yield Run(config, needs, inputs, Scorer(rewards, display.warn), folder, display)
+
+
+class Stateful(Protocol):
+    def state(self) -> dict[str, Any]: ...
+
+    def restore(self, state: dict[str, Any]) -> None: ...
 
 
 class Run:
     """Make the engines with `engine`, then train on each of `batches`."""
 
     def __init__(
-        self, config: Config, inputs: Inputs, scorer: Scorer, folder: RunFolder, display: Display
+        self,
+        config: Config,
+        needs: Needs,
+        inputs: Inputs,
+        scorer: Scorer,
+        folder: RunFolder,
+        display: Display,
     ) -> None:
         self._config = config
+        self._needs = needs
         self._inputs = inputs
         self._scorer = scorer
         self._folder = folder
@@ -54,17 +69,26 @@ class Run:
         if self._resumed:
             self._resumed.check_continues(**self._identity)
         self.step = self._resumed.state["step"] if self._resumed else 0
-        self._total = 0
+        self._planned_steps = 0  # the span of the learning rate's schedule
+        self._kept: dict[str, Stateful] = {}
 
     async def engine(self, role: Role, options: EngineOptions) -> EngineHandle:
         """An engine from `model`. One that trains is checkpointed, and resumes; a frozen one never moves."""
         if not isinstance(options, TrainOptions):
             return await self._cluster.engine(role, options, lambda: None)
-        engine = await self._cluster.engine(role, options, lambda: options.lr_at(self.step, self._total))
+        engine = await self._cluster.engine(
+            role, options, lambda: options.lr_at(self.step, self._planned_steps)
+        )
         self._trained[role] = engine
         if self._resumed:
             await engine.load(self._resumed.path / role)
         return engine
+
+    def keep(self, name: str, part: Stateful) -> None:
+        """Puts the JSON state of `part` in each checkpoint, and restores it now if the run resumes."""
+        self._kept[name] = part
+        if self._resumed:
+            part.restore(self._resumed.state["parts"][name])
 
     @property
     def seed(self) -> int:
@@ -85,32 +109,31 @@ class Run:
         for engine in reversed(self._trained.values()):
             await engine.place_optimizer()
         player = Episodes(sampler, self._scorer, self._inputs.tokenizer)
-        stream = Stream(self._config, self._inputs.train, player)
-        if self._resumed:
-            stream.restore(self._resumed.state["stream"])
-        total = self._total = int(min(options.steps or math.inf, self.step + stream.steps_left()))
+        stream = Stream(self._config, self._needs, self._inputs.train, player)
+        self._planned_steps = stream.last_step(0)
+        self.keep("stream", stream)
+        total = stream.last_step(self.step)
         await self._begin(total, stream, actor, player)
 
         while self.step < total:
             self.step += 1
             start = time.perf_counter()
             with self._metrics.timing("gen"):
-                episodes = await stream.next()
-            if len(batch := as_batch(episodes)):
+                batch, episodes = await stream.next()
+            total = stream.last_step(self.step)
+            if len(batch):
                 yield batch
             await stream.publish(actor, self.step)
-            self.log(
-                training_metrics(episodes, time.perf_counter() - start) | {"training/epoch": stream.epoch}
-            )
+            self.log(training_metrics(episodes, len(batch), time.perf_counter() - start))
+            self.log({"training/epoch": stream.epoch})
             if options.samples_per_step:
                 self._write_samples("train", episodes[: options.samples_per_step])
             if self._due(options.eval_every, total):
                 await self._validate(player)
             self._write_metrics(total)
             if self._due(options.save_every, total):
-                await self._checkpoints.save(
-                    self.step, self._trained, {"stream": stream.state(), **self._identity}
-                )
+                parts = {name: part.state() for name, part in self._kept.items()}
+                await self._checkpoints.save(self.step, self._trained, {"parts": parts, **self._identity})
         await self._export(actor)
 
     async def _begin(self, total: int, stream: Stream, actor: EngineHandle, player: Episodes) -> None:
@@ -140,7 +163,7 @@ class Run:
         config, prompts = self._config, dict(enumerate(self._inputs.val))
         with self._metrics.timing("testing"):
             seed = ("validation", config.run.seed)
-            episodes = await player.play(prompts, config.validation.n, config.validation_sampling, seed)
+            episodes = await player.play(prompts, [config.validation_sampling] * config.validation.n, seed)
         self._scorer.end_round(training=False)
         self.log(validation_metrics(episodes, config.validation.n))
         self._write_samples("val", episodes)

@@ -24,7 +24,7 @@ from typing import Any
 ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
-def load(spec: str) -> Callable[..., Any]:
+def load_function(spec: str) -> Callable[..., Any]:
     """The function that `file.py:name` or `package.module:name` names."""
     source, _, name = spec.rpartition(":")
     if source.endswith(".py"):
@@ -56,8 +56,11 @@ def _accepted(function: Callable[..., Any]) -> list[str]:
 
 
 def _figures(result: Any) -> dict[str, float]:
-    """`score`, and whichever other entries are finite numbers."""
-    entries = result if isinstance(result, Mapping) else {"score": result}
+    """`score`, and whichever other entries are finite numbers. A list's are `name/0`, `name/1` and so on."""
+    entries = dict(result) if isinstance(result, Mapping) else {"score": result}
+    for name, value in list(entries.items()):
+        if isinstance(value, list | tuple):
+            entries |= {f"{name}/{index}": item for index, item in enumerate(value)}
     figures = {
         str(name): number for name, value in entries.items() if math.isfinite(number := _number(value))
     }
@@ -73,7 +76,7 @@ def _number(value: Any) -> float:
         return math.nan
 
 
-def _describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """The error and the line of the user's code that raised it."""
     frames = traceback.extract_tb(error.__traceback__)
     frames = [frame for frame in frames if frame.filename != __file__ and not frame.filename.startswith("<")]
@@ -96,10 +99,10 @@ def _serve(descriptor: int) -> None:
     try:
         sys.path[:] = pickle.load(channel)
         function = pickle.load(channel)
-        function = load(function) if isinstance(function, str) else function
+        function = load_function(function) if isinstance(function, str) else function
         names = _accepted(function)
     except (Exception, SystemExit) as error:
-        reply(error=_describe(error))
+        reply(error=describe_error(error))
         return
     parameters = inspect.signature(function).parameters
     reply(result=[name for name, p in parameters.items() if name in names and p.default is p.empty])
@@ -110,7 +113,7 @@ def _serve(descriptor: int) -> None:
                 result = function(**{name: arguments[name] for name in names})
                 figures = _figures(runner.run(result) if inspect.iscoroutine(result) else result)
             except (Exception, SystemExit) as error:
-                reply(error=_describe(error))
+                reply(error=describe_error(error))
             else:
                 reply(result=figures)
 

@@ -2,13 +2,14 @@
 
 from treadle.trainer.config.options import (
     ActorOptions,
-    AlgorithmOptions,
     Config,
     CriticOptions,
     DataOptions,
+    Needs,
     ReferenceOptions,
     RolloutOptions,
     RunOptions,
+    ValidationOptions,
     refuse_unused,
 )
 from treadle.trainer.config.reading import load_config
@@ -16,13 +17,14 @@ from treadle.trainer.config.showing import as_plain, as_yaml, describe_keys
 
 __all__ = [
     "ActorOptions",
-    "AlgorithmOptions",
     "Config",
     "CriticOptions",
     "DataOptions",
+    "Needs",
     "ReferenceOptions",
     "RolloutOptions",
     "RunOptions",
+    "ValidationOptions",
     "as_plain",
     "as_yaml",
     "describe_keys",

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from treadle.algos import Aggregation, Estimator
 from treadle.engines import EngineOptions, ModelOptions, TrainOptions
 from treadle.protocol import Sampling, UserError, option
 from treadle.rollout import NativeOptions, RewardOptions
@@ -61,25 +60,6 @@ class ValidationOptions:
     temperature: float = option(0.0, "As rollout.temperature; 0 is greedy.", ge=0)
     top_p: float = option(1.0, "As rollout.top_p.", gt=0, le=1)
     top_k: int | None = option(None, "As rollout.top_k.", ge=1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class AlgorithmOptions:
-    """What is learned from the rewards."""
-
-    advantage: Literal["grpo", "gae"] = option("grpo", "The advantage estimator; gae brings a critic.")
-    divide_by_std: bool = option(True, "For grpo: divide by the group's standard deviation.")
-    gamma: float = option(1.0, "For gae: the discount.", ge=0, le=1)
-    lam: float = option(1.0, "For gae: 1 trusts the rewards alone, 0 the critic.", ge=0, le=1)
-    loss: Literal["vanilla"] = option("vanilla", "The policy loss; vanilla is PPO's clipped loss.")
-    clip_low: float = option(0.2, "The ratio is clipped below 1 minus this.", ge=0, le=1)
-    clip_high: float = option(0.2, "The ratio is clipped above 1 plus this.", ge=0)
-    ratio_cap: float = option(3.0, "The largest ratio that a negative advantage is multiplied by.", gt=1)
-    aggregation: Aggregation = option("token-mean", "How the losses of tokens add up.")
-    kl_coef: float = option(
-        0.0, "The weight of the KL to the starting model; above 0 it brings a reference.", ge=0
-    )
-    kl_estimator: Estimator = option("k3", "How that KL is estimated.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,9 +139,21 @@ class Config:
         return replace(self.rollout, max_tokens=self.validation.max_tokens or self.rollout.max_tokens, **own)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What an algorithm wants of each batch, beyond tokens and scores."""
+
+    columns: tuple[str, ...] = ()  # of the data
+    greedy_scores: bool = False
+    turns: bool = False
+    reward_parts: tuple[str, ...] = ()
+    filter_by: str | None = None  # an entry of the score that must vary within a group
+    filter_rounds: int = 1
+
+
 def refuse_unused(config: Config, section: str, reason: str, *names: str) -> None:
     """Raises if one of the named options of `section`, or any if none is named, is not at its default."""
     options = getattr(config, section)
-    for declared in fields(options):
-        if (declared.name in names or not names) and getattr(options, declared.name) != declared.default:
-            raise UserError(f"{section}.{declared.name}: this has no effect {reason}. Leave it out.")
+    for name in names or [declared.name for declared in fields(options)]:
+        if getattr(options, name) != getattr(type(options)(), name):
+            raise UserError(f"{section}.{name}: this has no effect {reason}. Leave it out.")

@@ -5,7 +5,7 @@ import difflib
 import os
 import re
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -137,6 +137,8 @@ def _find(name: str, keys: dict[str, Key]) -> tuple[Key, list[str]]:
         )
     elsewhere = [known for known in keys if known.endswith(f".{parts[-1]}")]
     close = difflib.get_close_matches(name, [*keys, *sections], 1, 0.85) or elsewhere
+    free = [known for known in keys if known.startswith(f"{parts[0]}.") and known.endswith("_options")]
+    close = close or [f"{known}.{parts[-1]}" for known in free]
     close = close or difflib.get_close_matches(name, [*keys, *sections], 1)
     raise UserError(
         f"{name}: unknown key. " + (f"Did you mean {' or '.join(close)}?" if close else "See --help.")
@@ -156,8 +158,10 @@ def _normalise(value: Any, key: Key, base: Path) -> Any:
         return value
     place, colon, name = value.rpartition(":") if re.search(r"\.py:\w+$", value) else (value, "", "")
     path = os.path.abspath(base / os.path.expanduser(place))  # noqa: PTH100, PTH111
-    # A built-in reward's name is never a path, whatever lies beside the config.
-    exists = key.field.name != "function" and os.path.exists(path)  # noqa: PTH110
+    # A built-in function's name is never a path, whatever lies beside the config.
+    exists = not any(
+        typing.get_origin(kind) is Callable for kind in typing.get_args(key.type)
+    ) and os.path.exists(path)  # noqa: PTH110
     return path + colon + name if key.type is Path or _PATH.search(place) or exists else value
 
 

@@ -15,6 +15,8 @@ def as_plain(value: Any) -> Any:
     """A config as dicts, lists and scalars."""
     if dataclasses.is_dataclass(value):
         return {field.name: as_plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {name: as_plain(item) for name, item in value.items()}
     if isinstance(value, tuple):
         return list(value)
     if callable(value):
@@ -32,8 +34,9 @@ def describe_keys(schema: type) -> list[tuple[str, str, str]]:
     for name, key in keys_of(schema).items():
         default = key.field.default_factory() if callable(key.field.default_factory) else key.field.default
         meaning = key.field.metadata["description"]
-        if typing.get_origin(key.type) is typing.Literal:
-            meaning += f" One of: {', '.join(map(str, typing.get_args(key.type)))}."
+        for kind in (key.type, *typing.get_args(key.type)):
+            if typing.get_origin(kind) is typing.Literal:
+                meaning += f" One of: {', '.join(map(str, typing.get_args(kind)))}."
         shown = "required" if default is dataclasses.MISSING else json.dumps(as_plain(default)).strip('"')
         rows.append((name, shown, meaning))
     return rows

@@ -1,6 +1,6 @@
 """All that a run reads before it loads weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,14 +21,16 @@ class Inputs:
     dropped: Metrics  # how many prompts were too long
 
 
-def read_inputs(config: Config, say: Callable[[str], None], *, needs_answer: bool) -> Inputs:
+def read_inputs(
+    config: Config, columns: Sequence[str], say: Callable[[str], None], *, needs_answer: bool
+) -> Inputs:
     context = models.context_length(models.load_config(config.model))
     tokenizer = models.load_tokenizer(config.model)
     _set_chat_template(tokenizer, config.data)
     maker = PromptMaker(config.data, tokenizer, context, needs_answer=needs_answer)
     prompts, dropped, longest = {}, {}, 0
     for split, sampling in (("train", config.rollout), ("val", config.validation_sampling)):
-        prompts[split], count = maker.read(split, sampling.max_tokens)
+        prompts[split], count = maker.read(split, sampling.max_tokens, columns if split == "train" else ())
         longest = max([longest, *(len(prompt.tokens) + sampling.max_tokens for prompt in prompts[split])])
         if count:
             say(f"data.{split}: dropped {count:,} overlong prompts of {count + len(prompts[split]):,}.")

@@ -1,8 +1,9 @@
 """Checks rows and turns them into tokenised prompts."""
 
+import contextlib
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ class Prompt:
     data_source: str
     ground_truth: Any
     extra_info: dict[str, Any]
+    columns: dict[str, Any]  # those that the algorithm reads
 
 
 class PromptMaker:
@@ -44,14 +46,14 @@ class PromptMaker:
         self._needs_answer = needs_answer or options.answer_key is not None
         self._has_template = bool(tokenizer.chat_template)
 
-    def read(self, split: str, max_tokens: int) -> tuple[list[Prompt], int]:
+    def read(self, split: str, max_tokens: int, columns: Sequence[str] = ()) -> tuple[list[Prompt], int]:
         """The prompts that leave room for `max_tokens`, and the number of those that were dropped."""
         limit, why = self._limit(max_tokens)
         sources = getattr(self._options, split) or ()
         prompts, dropped = [], 0
         for source in [sources] if isinstance(sources, str) else sources:
             before = len(prompts) + dropped
-            for prompt in self._prompts(source, split):
+            for prompt in self._prompts(source, split, columns):
                 if limit is None or len(prompt.tokens) <= limit:
                     prompts.append(prompt)
                 elif self._options.overlong == "drop":
@@ -82,7 +84,7 @@ class PromptMaker:
             f"(the model's context of {self._context:,}, less max_tokens of {max_tokens:,})"
         )
 
-    def _prompts(self, source: str, split: str) -> Iterator[Prompt]:
+    def _prompts(self, source: str, split: str, columns: Sequence[str]) -> Iterator[Prompt]:
         rows = read_rows(source, split)
         while chunk := list(itertools.islice(rows, _CHUNK)):
             texts = [self._render(place, row) for place, row in chunk]
@@ -95,7 +97,7 @@ class PromptMaker:
                 for tokens, (place, row) in zip(encoded["input_ids"], placed, strict=True):
                     if not tokens:
                         raise UserError(f"{place}: the prompt has no tokens.")
-                    yield self._prompt(place, row, tokens, source)
+                    yield self._prompt(place, row, tokens, source, columns)
 
     def _render(self, place: str, row: dict[str, Any]) -> tuple[str, bool]:
         """The prompt's text, and whether the chat template made it."""
@@ -127,7 +129,9 @@ class PromptMaker:
             raise UserError(f"{place}: the chat template (data.chat_template) fails: {error}") from None
         return _encodable(place, text), True
 
-    def _prompt(self, place: str, row: dict[str, Any], tokens: list[int], source: str) -> Prompt:
+    def _prompt(
+        self, place: str, row: dict[str, Any], tokens: list[int], source: str, columns: Sequence[str]
+    ) -> Prompt:
         keys = (self._options.answer_key,) if self._options.answer_key else _ANSWER_KEYS
         answer = next((value for key in keys if (value := _lookup(row, key)) is not None), None)
         if answer is None and self._needs_answer:
@@ -135,7 +139,8 @@ class PromptMaker:
         if not isinstance(extra := row.get("extra_info") or {}, dict):
             raise UserError(f"{place}: 'extra_info' must be an object, not {extra!r:.60}.")
         data_source = row.get("data_source") or (Path(source).stem if os.path.exists(source) else source)  # noqa: PTH110
-        return Prompt(place, np.array(tokens, np.int32), str(data_source), answer, extra)
+        values = {name: _column(place, extra | row, name, source) for name in columns}
+        return Prompt(place, np.array(tokens, np.int32), str(data_source), answer, extra, values)
 
 
 def _lookup(row: Any, key: str) -> Any:
@@ -150,6 +155,18 @@ def _lookup(row: Any, key: str) -> Any:
 def _missing(place: str, row: dict[str, Any], column: str, key: str) -> UserError:
     present = ", ".join(name for name, value in row.items() if value is not None) or "nothing"
     return UserError(f"{place}: no value for {column!r}; the row has {present}. Add it, or set {key}.")
+
+
+def _column(place: str, row: dict[str, Any], name: str, source: str) -> Any:
+    if (value := row.get(name)) is None:
+        raise UserError(
+            f"{place}: algorithm.advantage or algorithm.loss takes {name!r}, "
+            "which is neither one of the inputs that treadle offers nor a column of this row."
+        )
+    if source.lower().endswith((".csv", ".tsv")):  # all their cells are text
+        with contextlib.suppress(ValueError):
+            return float(value)
+    return value
 
 
 def _is_message(message: Any) -> bool:

@@ -1,0 +1,73 @@
+"""Turns scored episodes into a batch."""
+
+import numpy as np
+import torch
+
+from treadle.protocol import DataProto, UserError
+from treadle.trainer.config import Needs
+from treadle.trainer.episodes import Episode
+
+
+def as_batch(episodes: list[Episode], greedy: list[Episode], needs: Needs) -> DataProto:
+    """A row for each episode that has its scores. The others are in no baseline and no loss."""
+    baselines = {episode.group: episode.score["score"] for episode in greedy if episode.score}
+    episodes = [e for e in episodes if e.score and (e.group in baselines or not needs.greedy_scores)]
+    transcripts = [episode.transcript for episode in episodes]
+    tokens: dict[str, list] = {
+        "tokens": [transcript.tokens for transcript in transcripts],
+        "loss_mask": [transcript.sampled for transcript in transcripts],
+        "rollout_logp": [transcript.logp for transcript in transcripts],
+        "version": [transcript.versions for transcript in transcripts],
+    }
+    rows: dict[str, list] = {
+        "groups": [episode.group for episode in episodes],
+        "episodes": list(range(len(episodes))),
+        "scores": [entry(episode, "score", "reward.function") for episode in episodes],
+        "data_source": [episode.prompt.data_source for episode in episodes],
+    }
+    rows |= {
+        f"column/{name}": [episode.prompt.columns[name] for episode in episodes] for name in needs.columns
+    }
+    if needs.greedy_scores:
+        rows["greedy_scores"] = [baselines[episode.group] for episode in episodes]
+    if needs.turns:
+        turns = [_turns(episode) for episode in episodes]
+        tokens |= {
+            "turns": [numbers for numbers, _ in turns],
+            "turn_rewards": [rewards for _, rewards in turns],
+        }
+    batch = DataProto.from_lists(tokens, rows)
+    if needs.reward_parts:
+        parts = [
+            [entry(episode, name, "algorithm.reward_parts") for name in needs.reward_parts]
+            for episode in episodes
+        ]
+        batch["reward_components"] = torch.tensor(parts)
+    return batch
+
+
+def entry(episode: Episode, name: str | None, key: str) -> float:
+    """The figure of the episode's score that the config's `key` names."""
+    score = episode.score or {}
+    if name not in score:
+        raise UserError(
+            f"{key}: for {episode.prompt.place} the reward gave {', '.join(score)}, but no number {name!r}."
+        )
+    return score[name]
+
+
+def _turns(episode: Episode) -> tuple[np.ndarray, np.ndarray]:
+    """The number of each token's turn, and on each turn's last token its reward.
+
+    A reward without a list of `turn_rewards` gives its score to the last turn.
+    """
+    edges = np.diff(np.array(episode.transcript.sampled, np.int8), prepend=0, append=0)
+    ends, score = np.flatnonzero(edges < 0) - 1, episode.score or {}
+    given = [value for name, value in score.items() if name.startswith("turn_rewards/")]
+    if given and len(given) != len(ends):
+        raise UserError(
+            f"{episode.prompt.place}: the reward gave {len(given)} turn_rewards for {len(ends)} turns."
+        )
+    rewards = np.zeros(len(edges) - 1, np.float32)
+    rewards[ends if given else ends[-1:]] = given or score["score"]
+    return (np.cumsum(edges[:-1] > 0) - 1).clip(min=0), rewards

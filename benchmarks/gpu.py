@@ -22,7 +22,7 @@ ROOT = Path(__file__).absolute().parent.parent
 
 # In the order of running, with the most seconds that each may take, and its targets on an H100.
 PARTS: dict[str, tuple[int, dict[str, tuple[str, float]]]] = {
-    "tests": (150, {"failed": ("at most", 0)}),
+    "tests": (150, {"failed": ("at most", 0), "passed": ("at least", 1)}),
     "models": (60, {}),
     "head": (45, {"time_over_products": ("at most", 1.25), "memory_over_plain": ("at most", 0.1)}),
     "train_0.6b_16k": (75, {"tokens_per_s": ("at least", 24_000)}),

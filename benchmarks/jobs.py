@@ -8,7 +8,7 @@ import sys
 import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -30,7 +30,7 @@ class Job:
     def steps(self) -> int:
         return len(self.prompts) // self.prompts_per_step
 
-    def run(self, trainer: Literal["treadle", "trl"]) -> dict[str, float]:
+    def run(self, trainer: str) -> dict[str, float]:
         """Response tokens generated and trained each second, and the peak memory."""
         script = Path(__file__).absolute().with_name(f"run_{trainer}.py")
         environment = os.environ | _KEEP_MEMORY | {"PYTHONPATH": os.pathsep.join(sys.path)}

@@ -50,7 +50,8 @@ def decoding(model: str, sequences: int, prompt: int, new: int) -> dict[str, flo
     options, device = ModelOptions(path=model), models.default_device()
     cache_tokens = sequences * (prompt + new + 32)
     sampler = NativeSampler(options, NativeOptions(max_sequences=sequences, cache_tokens=cache_tokens))
-    prompts, lengths = token_rows(sequences, prompt), []
+    prompts = token_rows(sequences, prompt)
+    lengths: list[int] = []
 
     async def generate(seed: int, tokens: int) -> None:
         requests = [Request(row, Sampling(max_tokens=tokens), seed + i) for i, row in enumerate(prompts)]

@@ -84,7 +84,8 @@ def test_remax_measures_against_the_greedy_answer_and_does_not_train_on_it(train
 
 def test_filtered_groups_are_replaced_and_no_prompt_is_passed_over(train):
     Path("score.py").write_text(
-        "def vowels(solution_str, ground_truth): return sum(map(ord, solution_str)) * (ground_truth in '1348')"
+        "def vowels(solution_str, ground_truth):\n"
+        "    return sum(map(ord, solution_str)) * (ground_truth in '1348')"
     )
     options = (
         "data.shuffle=false",
@@ -176,6 +177,8 @@ def loss(logp, advantages, ref_logp, rollout_logp, sum_prob_squared, topic, mask
             "def f(scores, *, k): pass",
             r"algorithm.advantage_options.k: .* needs this option",
         ),
+        ("algorithm.loss", "def f(old_logp): return old_logp", "has no gradient"),
+        ("algorithm.loss", "def f(logp): return logp.sun()", r"failed: AttributeError.*own.py, line 1"),
         ("algorithm.advantage", "import nothing_here", "cannot load .*nothing_here.*line 1"),
     ],
 )
@@ -185,11 +188,14 @@ def test_a_faulty_function_is_explained(train, override, source, message):
         train(f"{override}=own.py:f")
 
 
-def test_a_missing_part_of_the_reward_is_named(train):
-    with pytest.raises(
-        UserError, match=r"algorithm\.reward_parts: .* gave score, characters, but no number 'style'"
-    ):
+def test_a_response_without_a_part_that_is_needed_counts_as_failed(train):
+    with pytest.raises(UserError, match="no finite 'style', which the algorithm reads"):
         train("algorithm.advantage=gdpo", "algorithm.reward_parts=[score, style]")
+    Path("score.py").write_text(
+        "def vowels(solution_str): return {'score': 1, 'style': float('nan' if 'a' in solution_str else 1)}"
+    )
+    for line in train("algorithm.advantage=gdpo", "algorithm.reward_parts=[score, style]"):
+        assert 0 < line["reward/failures"] == 16 - line["training/responses"]
 
 
 @pytest.mark.parametrize(
@@ -215,6 +221,9 @@ def test_a_missing_part_of_the_reward_is_named(train):
         ("algorithm.loss_options.clip_high=wide", "algorithm.loss_options.clip_high: .*number"),
         ("algorithm.loss_options.ratio_cap=0.5", "algorithm.loss_options: ratio_cap is 0.5"),
         ("algorithm.loss=kl_cov algorithm.loss_options.fraction=2", "algorithm.loss_options: fraction is 2"),
+        ("algorithm.advantage=gae algorithm.advantage_options.gamma=99", "gamma is 99"),
+        ("algorithm.loss_options.clip_high=-3", "clip_high is -3"),
+        ("correction.preset=bypass_ppo_clip correction.mode=bypass correction.weights=token", "with bypass"),
         ("algorithm.critic_warmup=1", "algorithm.critic_warmup: this has no effect"),
         ("algorithm.advantage=gae algorithm.critic_warmup=3", "leaves the actor none"),
         ("algorithm.reward_kl_target=0.1", "without algorithm.reward_kl_coef"),

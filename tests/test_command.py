@@ -1,10 +1,14 @@
 """The app as a process: its exit status and what it prints."""
 
+import functools
 import shutil
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 import tiny_models
 import yaml
@@ -92,3 +96,33 @@ def test_print_config_touches_no_file(ppo, task, capsys):
 def test_each_shipped_config_is_valid(ppo, file):
     config = load_config(ppo.Config, file)
     assert Path(config.data.train).exists()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_ends_the_run_and_what_its_reward_started(task, stop):
+    Path("score.py").write_text(
+        "import os, subprocess\ndef vowels():\n"
+        "    child = subprocess.Popen(['sleep', '600'])\n    os.symlink(str(child.pid), 'pid')\n    child.wait()"
+    )
+    program = [sys.executable, str(ROOT / "apps/ppo.py"), *task, "reward.workers=1"]
+    restore = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a test runner may ignore it
+    with subprocess.Popen(program, stderr=subprocess.PIPE, text=True, preexec_fn=restore) as run:  # noqa: PLW1509
+        while not Path("pid").is_symlink() and run.poll() is None:
+            time.sleep(0.1)
+        child = psutil.Process(int(Path("pid").readlink().name))
+        run.send_signal(stop)
+        assert run.communicate()[1] == "Interrupted. The same command resumes from the last checkpoint.\n"
+    assert run.returncode == 128 + stop
+    assert not child.is_running() or child.status() == psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"), [("tokenizer*", "has no tokenizer files"), ("*.safetensors", "cannot load")]
+)
+def test_an_incomplete_model_folder_is_named(ppo, task, damage, message, capsys):
+    shutil.copytree(tiny_models.folder("gemma2"), "partial", ignore=shutil.ignore_patterns(damage))
+    if not Path("partial/model.safetensors").exists():
+        Path("partial/model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(SystemExit):
+        ppo.main([*task, "model.path=partial"])
+    assert message in capsys.readouterr().err

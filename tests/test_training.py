@@ -1,6 +1,7 @@
 """The app, from a config to a trained model."""
 
 import json
+import shutil
 import statistics
 from pathlib import Path
 
@@ -186,3 +187,30 @@ def test_a_folder_of_another_run_or_of_the_user_is_left_alone(train):
     Path("mine/model").mkdir(parents=True)
     with pytest.raises(UserError, match="would replace its model"):
         train("run.dir=mine")
+
+
+def test_a_finished_run_without_its_checkpoints_is_not_replaced(train):
+    train()
+    before = Path("run/metrics.jsonl").read_text()
+    shutil.rmtree("run/checkpoints")
+    with pytest.raises(UserError, match="holds a finished run"):
+        train("run.seed=1")
+    assert Path("run/metrics.jsonl").read_text() == before
+
+
+def test_a_damaged_checkpoint_is_named_and_the_one_before_still_serves(train):
+    lines = train("run.save_every=1")
+    (part,) = Path("run/checkpoints/step_000003/actor").glob("*.distcp")
+    part.write_bytes(part.read_bytes()[:5000])
+    with pytest.raises(UserError, match="step_000003 is damaged"):
+        train()
+    shutil.rmtree("run/checkpoints/step_000003")
+    Path("run/metrics.jsonl").write_text(Path("run/metrics.jsonl").read_text() + '\n{"step": 4, "cut')
+    assert untimed(train()) == untimed(lines)
+
+
+def test_the_rate_stays_on_its_schedule_when_a_resume_changes_the_number_of_steps(train):
+    options = ("actor.schedule=linear", "run.steps=null")
+    train(*options, "run.prompts_per_step=2")
+    lines = train(*options, "run.prompts_per_step=10", "data.epochs=3")
+    assert [line["actor/lr"] for line in lines[5:]] == pytest.approx([1e-2 * 2 / 7, 1e-2 / 7])

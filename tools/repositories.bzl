@@ -3,6 +3,17 @@
 load("@bazel_tools//tools/build_defs/repo:utils.bzl", "maybe")
 load(":environment.bzl", "python_environment")
 
+def _named_file_impl(ctx):
+    path = ctx.getenv(ctx.attr.variable)
+    ctx.file("copy", ctx.read(ctx.workspace_root.get_child(path), watch = "yes") if path else "")
+    ctx.file("BUILD.bazel", 'exports_files(["copy"])')
+
+named_file = repository_rule(
+    implementation = _named_file_impl,
+    doc = "Makes the file that an environment variable names an input, so that a cached test follows it.",
+    attrs = {"variable": attr.string(mandatory = True)},
+)
+
 def python_environments(only = []):
     """Declares each locked environment, for WORKSPACE and Bzlmod alike.
 
@@ -63,3 +74,4 @@ def treadle_repositories(only = []):
     if not native.existing_rule("pypi"):
         python_environments(only)
         native.register_toolchains("@pypi//:toolchain")
+    maybe(named_file, name = "algos_vectors", variable = "ALGOS_VECTORS")

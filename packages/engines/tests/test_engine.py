@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
-from treadle.engines import Engine, EngineOptions, ModelOptions, TrainOptions, network
+from treadle.engines import Engine, EngineOptions, ModelOptions, TrainOptions, models, network
 from treadle.protocol import DataProto, Loss, UserError
 
 CPU = torch.device("cpu")
@@ -231,6 +231,10 @@ def test_overrides_change_the_model_and_bad_ones_are_named():
         load(rope_theeta=5.0)
     with pytest.raises(UserError, match="lacks 9 of its weights"):
         load(num_hidden_layers=3)
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+    assert models.context_length(load(rope_scaling=yarn).backend.network.model.config) == 1024
+    with pytest.raises(UserError, match=r"model\.overrides: KeyError"):
+        load(hidden_act="sliu")
     with pytest.raises(UserError, match="shape"):
         load(intermediate_size=8)
 

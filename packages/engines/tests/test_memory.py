@@ -66,13 +66,14 @@ def test_options_overrule_the_plan(monkeypatch):
 
 def test_running_out_of_memory_tries_every_way_and_then_gives_up(monkeypatch):
     plan, tried = plan_for(250 * GB, monkeypatch), []
-    for _ in range(30):
+    for _ in range(40):
         rows = max(plan.token_budget(0) // 4000, 1)
         tried.append((rows, plan.begin_pass(4000 * rows, rows), plan.optimizer_device))
         if not plan.shrink():
             break
     assert tried[:3] == [(4, 0, META), (2, 0, META), (1, 0, META)]
-    assert tried[-2:] == [(1, 36, META), (1, 36, CPU)]
+    offloaded = tried.index((1, 36, META)) + 1
+    assert (tried[offloaded], tried[-1]) == ((4, 0, CPU), (1, 36, CPU))
 
 
 def test_measured_costs_predict_what_a_longer_pass_saves():

@@ -125,7 +125,10 @@ def test_a_function_gets_the_arguments_that_it_takes():
     assert score_all("last_number", ["so 7.", "8"]) == [{"score": 1}, {"score": 0}]
 
 
-def test_a_reward_file_imports_the_files_beside_it(tmp_path):
+def test_a_reward_file_imports_the_files_beside_it(tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    (tmp_path / "here/neighbour.py").write_text("VALUE = -7")
+    monkeypatch.chdir(tmp_path / "here")
     (tmp_path / "neighbour.py").write_text("VALUE = 3")
     (tmp_path / "random.py").write_text("import neighbour\ndef f(): return neighbour.VALUE")
     assert score_all(f"{tmp_path / 'random.py'}:f", [""]) == [{"score": 3}]
@@ -171,5 +174,6 @@ def test_last_number(response, answer, right):
 def test_gsm8k_wants_its_marker_and_exact_match_the_whole_text():
     assert [rewards.gsm8k(text, "#### 5") for text in ("#### 4 #### 5 (not 6)", "5", "5 ####")] == [1, 0, 0]
     assert [rewards.exact_match(text, "007") for text in (" 007\n", "7")] == [1, 0]
+    assert [rewards.exact_match("5", answer) for answer in (5.0, ["4", "5"], 6, [])] == [1, 1, 0, 0]
     with pytest.raises(ValueError, match="no number"):
         rewards.last_number("5", "five")

@@ -90,8 +90,15 @@ def test_keys_templates_and_their_variables(read, tmp_path):
     (tmp_path / "t.jinja").write_text("{{ messages[0].content }}={{ x }}")
     template = (f"data.chat_template={tmp_path / 't.jinja'}", "data.chat_template_kwargs.x=5")
     assert texts(read(rows, *keys, *template)) == [("hi=5", 0)]
-    with pytest.raises(UserError, match=r"data\.chat_template_kwargs\.enable_thinkng"):
-        read(rows, *keys, "data.chat_template_kwargs.enable_thinkng=false")
+    with pytest.raises(UserError, match=r"data\.chat_template_kwargs\.enable_think"):
+        read(rows, *keys, "data.chat_template_kwargs.enable_think=false")
+
+
+def test_the_text_parts_of_a_message_are_joined(read):
+    parts = [{"type": "text", "text": "x"}, {"type": "text", "text": "y"}]
+    assert texts(read([{"prompt": [{"role": "user", "content": parts}], "answer": 1}])) == [
+        ("u:xy<end>a:", 1)
+    ]
 
 
 def test_a_reward_that_takes_no_answer_needs_none(read):
@@ -129,6 +136,11 @@ def test_each_epoch_has_every_prompt_once_in_an_order_of_its_own(read):
             "no value for 'prompt'; the row has question, answer.*data.prompt_key",
         ),
         ('{"prompt": "x"}', "no value for 'answer'.*data.answer_key"),
+        ('{"prompt": "x", "answer": NaN}', "no value for 'answer'"),
+        (
+            '{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}',
+            "a message has a part that is not text",
+        ),
         ('{"prompt": " ", "answer": 1}', "'prompt' is empty"),
         ('{"prompt": 5, "answer": 1}', "'prompt' must be text, or messages"),
         ('{"prompt": [{"from": "human", "value": "x"}], "answer": 1}', "'prompt' must be text, or messages"),

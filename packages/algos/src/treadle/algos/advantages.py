@@ -21,7 +21,7 @@ from torch import Tensor
 
 from treadle.algos import masking
 from treadle.algos.grouping import Groups
-from treadle.algos.masking import check_choice, check_layout, check_shape, masked, precise
+from treadle.algos.masking import check_choice, check_layout, check_range, check_shape, masked, precise
 from treadle.algos.timeline import Timeline, discounted_sum
 
 Counted = Literal["advantages", "rewards"]
@@ -200,6 +200,7 @@ def reinforce_plus_plus(
         rewards, mask: `[rows, tokens]`.
         episodes: `[rows]`.
     """
+    check_range(0, 1, gamma=gamma)
     mask, rewards = masked(mask, rewards=rewards)
     time = Timeline(mask, episodes)
     returns = time.unpack(discounted_sum(time.pack(rewards), gamma))
@@ -248,6 +249,7 @@ def gae(
     Returns:
         The advantages, and the critic's targets `A + V`, which are taken before whitening.
     """
+    check_range(0, 1, gamma=gamma, lam=lam)
     mask, rewards, values = masked(mask, rewards=rewards, values=values)
     time = Timeline(mask, episodes)
     packed = time.pack(values)

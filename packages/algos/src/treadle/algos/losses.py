@@ -12,6 +12,7 @@ arguments, all `[rows, tokens]`, and only `logp` gets a gradient:
 `ppo_kl` is `-log r`, and `pg_clipfrac` is 1 for a token that the loss holds back.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -19,7 +20,7 @@ from torch import Tensor
 
 from treadle.algos.aggregation import Aggregation, Terms, terms
 from treadle.algos.divergence import bounded
-from treadle.algos.masking import check_shape, masked, row_mean
+from treadle.algos.masking import check_range, check_shape, masked, row_mean
 
 
 def clipped_loss(
@@ -41,6 +42,7 @@ def clipped_loss(
     """
     if ratio_cap <= 1:
         raise ValueError(f"ratio_cap is {ratio_cap}, but must be over 1")
+    check_range(0, math.inf, clip_low=clip_low, clip_high=clip_high)
     mask, logp, log_ratio, advantages = _inputs(logp, old_logp, advantages, mask)
     ratio = bounded(log_ratio).exp()
     ratio, clipped = clip_gain(ratio, advantages, 1 - clip_low, 1 + clip_high)
@@ -77,6 +79,7 @@ def cispo_loss(
     Args:
         logp, old_logp, advantages, mask: `[rows, tokens]`.
     """
+    check_range(0, math.inf, clip_low=clip_low, clip_high=clip_high)
     mask, logp, log_ratio, advantages = _inputs(logp, old_logp, advantages, mask)
     ratio = bounded(log_ratio.detach()).exp()
     weight = ratio.clamp(1 - clip_low, 1 + clip_high)
@@ -101,6 +104,7 @@ def gspo_loss(
     Args:
         logp, old_logp, advantages, mask: `[rows, tokens]`.
     """
+    check_range(0, math.inf, clip_low=clip_low, clip_high=clip_high)
     mask, logp, log_ratio, advantages = _inputs(logp, old_logp, advantages, mask)
     ratio = (row_mean(log_ratio.detach(), mask) + (logp - logp.detach())).clamp(max=10).exp()
     ratio, clipped = clip_gain(ratio, advantages, 1 - clip_low, 1 + clip_high)
@@ -125,6 +129,7 @@ def geo_mean_loss(
     Args:
         logp, old_logp, advantages, mask: `[rows, tokens]`.
     """
+    check_range(0, math.inf, clip_low=clip_low, clip_high=clip_high)
     mask, logp, log_ratio, advantages = _inputs(logp, old_logp, advantages, mask)
     held, clipped = clip_gain(log_ratio, advantages, -clip_low, clip_high)
     ratio = bounded(row_mean(held.where(advantages != 0, 0), mask)).exp()
@@ -189,6 +194,7 @@ def dppo_tv_loss(
     Args:
         logp, old_logp, advantages, mask: `[rows, tokens]`.
     """
+    check_range(0, math.inf, clip_low=clip_low, clip_high=clip_high)
     mask, logp, log_ratio, advantages = _inputs(logp, old_logp, advantages, mask)
     moved = (logp.exp() - (logp - log_ratio).exp()).detach()
     _, dropped = clip_gain(moved, advantages, -clip_low, clip_high)
@@ -212,6 +218,7 @@ def dppo_kl_loss(
     Args:
         logp, old_logp, advantages, mask: `[rows, tokens]`.
     """
+    check_range(0, math.inf, clip_low=clip_low, clip_high=clip_high)
     mask, logp, log_ratio, advantages = _inputs(logp, old_logp, advantages, mask)
     with torch.no_grad():
         rest, old_rest = logp.expm1().abs(), (logp - log_ratio).expm1().abs()
@@ -238,6 +245,7 @@ def clip_cov_loss(
         logp, old_logp, advantages, mask: `[rows, tokens]`.
         selected: `[rows, tokens]`, from `select_clip_cov`.
     """
+    check_range(0, math.inf, clip_low=clip_low, clip_high=clip_high)
     mask, logp, log_ratio, advantages = _inputs(logp, old_logp, advantages, mask)
     check_shape(mask.shape, "[rows, tokens]", selected=selected)
     ratio, _ = clip_gain(bounded(log_ratio).exp(), advantages, 1 - clip_low, 1 + clip_high)

@@ -29,6 +29,13 @@ def check_choice(choices: Any, **options: str) -> None:
             raise ValueError(f"{name} is {option!r}, but must be one of {', '.join(get_args(choices))}")
 
 
+def check_range(low: float, high: float, **options: float) -> None:
+    """Raises an error that names the first option outside `low` to `high`."""
+    for name, option in options.items():
+        if not low <= option <= high:
+            raise ValueError(f"{name} is {option}, but must be from {low} to {high}")
+
+
 def precise(tensor: Tensor) -> Tensor:
     """`tensor` in float32 at least. In bfloat16, the ratios next to 1 are 0.996 and 1.008."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -85,9 +85,8 @@ class Engine:
         def evaluate(part: DataProto, outputs: Mapping[str, Tensor]) -> Tensor:
             for name in loss.outputs:
                 part.set_flat(name, outputs[name])
-            mask = part.mask()
-            inputs = {name: part.padded(name) for name in part.token_fields} | part.row_fields
-            value, metrics = loss.function(inputs | {"mask": mask})
+            inputs = part.as_padded()
+            mask, (value, metrics) = inputs["mask"], loss.function(inputs)
             for name, metric in {"loss": value, **metrics}.items():
                 share = metric.detach().where(mask, 0).sum() / tokens if metric.dim() else metric.detach()
                 totals[name] = totals.get(name, 0) + share
@@ -177,8 +176,9 @@ class Engine:
             gc.collect()
             if not memory.shrink():
                 raise UserError(
-                    f"One row does not fit in the memory of {self.device}. Lower rollout.max_tokens or "
-                    f"data.max_prompt_tokens, and leave recompute and offload_optimizer at null.\n{reason}"
+                    f"One row does not fit in the memory of {self.device}. Lower rollout.max_tokens, "
+                    "rollout.cache_tokens or data.max_prompt_tokens, and leave recompute and "
+                    f"offload_optimizer at null.\n{reason}"
                 )
 
 

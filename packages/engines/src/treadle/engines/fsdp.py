@@ -56,11 +56,16 @@ class FsdpBackend:
         model, masters = self.network.model, self.optimizer.masters if self.optimizer else {}
         trained = {self.network.get_parameter(name): master for name, master in masters.items()}
         rounded = {parameter: parameter.data for parameter in trained}
+        generation = model.generation_config
         try:
             for parameter, master in trained.items():
                 parameter.data = master
+            # Some versions of transformers refuse to save a generation config that they load.
+            model.generation_config = type(generation)()
             model.save_pretrained(path)
+            generation.to_json_file(path / "generation_config.json")
         finally:
+            model.generation_config = generation
             for parameter, data in rounded.items():
                 parameter.data = data
 
@@ -68,6 +73,8 @@ class FsdpBackend:
         self._checkpoint("save", path)
 
     def load(self, path: Path) -> None:
+        if self.memory.optimizer_device is None:  # whether it fits the device is not decided yet
+            self.to(torch.device("cpu"), model=False, optimizer=True)
         self._checkpoint("load", path)
         if self.optimizer:
             self.optimizer.refresh_model()
@@ -86,7 +93,11 @@ class FsdpBackend:
         state: dict[str, Any] = {"weights": self.optimizer.masters, "optimizer": self.optimizer.state()}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            getattr(dcp, action)(state, checkpoint_id=path, no_dist=True)
+            try:
+                getattr(dcp, action)(state, checkpoint_id=path, no_dist=True)
+            except dcp.CheckpointException as error:  # it is no Exception, and wraps the one that matters
+                cause, _ = next(iter(error.failures.values()))
+                raise OSError(f"cannot {action} {path}: {cause!r}") from cause
 
     def _new_optimizer(self, model: models.ModelOptions, options: TrainOptions) -> Optimizer:
         parameters = {name: p for name, p in self.network.named_parameters() if p.requires_grad}

@@ -38,15 +38,15 @@ class Costs:
         weights = {parameter.untyped_storage().data_ptr() for parameter in network.parameters()}
         saved: dict[int, Tensor] = {}
 
-        def note(tensor: Tensor) -> None:
+        def note(tensor: Tensor) -> Tensor:
             if (address := tensor.untyped_storage().data_ptr()) not in weights:
                 saved[address] = tensor.detach()  # kept, so that no later tensor takes its address
+            return tensor.detach()
 
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda _: None):
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda kept: kept):
             network(**single_row(model, tokens))
         blocks = max(len(blocks_of(model)), 1)
         total = sum(tensor.untyped_storage().nbytes() for tensor in saved.values())
-        saved.clear()
         embedding = model.get_input_embeddings().weight
         trained = sum(parameter.numel() for parameter in network.parameters() if parameter.requires_grad)
         return cls(
@@ -133,6 +133,10 @@ class MemoryPlan:
             self._room = self._costs.activations(tokens, recomputed) / 2
         elif self._offload is None and self.optimizer_device != _HOST:
             self._move_optimizer(_HOST)
+            self._room, self._token_limit = (
+                None,
+                sys.maxsize,
+            )  # what was given up before may now be affordable
         else:
             return False
         return True

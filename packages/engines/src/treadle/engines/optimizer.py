@@ -30,6 +30,7 @@ class Optimizer:
         self._parameters = parameters
         self._options = options
         self._gradients: dict[str, Tensor] = {}
+        self._buffers: dict[str, Tensor] = {}
         self._state: dict[str, dict[str, Tensor]] = {}
         for name, parameter in parameters.items():
             parameter.register_post_accumulate_grad_hook(functools.partial(self._collect, name))
@@ -113,5 +114,12 @@ class Optimizer:
         assert gradient is not None
         if name in self._gradients:
             self._gradients[name] += gradient
+        elif gradient.is_cpu:
+            if (
+                not self._buffers
+            ):  # all at once and for good: made among the activations, they fragment the heap
+                sizes = [master.numel() for master in self.masters.values()]
+                self._buffers = dict(zip(self.masters, torch.empty(sum(sizes)).split(sizes), strict=True))
+            self._gradients[name] = self._buffers[name].view_as(gradient).copy_(gradient)
         else:
             self._gradients[name] = gradient.float()

@@ -1,7 +1,7 @@
 """Fused kernels. Each function picks its implementation from the device of its arguments."""
 
 from treadle.kernels.attention import Segments, attention
-from treadle.kernels.head import Head, TokenStats, head_loss, token_stats
+from treadle.kernels.head import Head, TokenStats, VocabSplit, head_loss, token_stats
 from treadle.kernels.layers import rms_norm, swiglu
 from treadle.kernels.linear import FrozenLinear
 
@@ -10,6 +10,7 @@ __all__ = [
     "Head",
     "Segments",
     "TokenStats",
+    "VocabSplit",
     "attention",
     "head_loss",
     "rms_norm",

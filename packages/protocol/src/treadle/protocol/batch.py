@@ -94,7 +94,7 @@ class DataProto:
     # Fields
 
     @overload
-    def __getitem__(self, key: str) -> Any: ...  # type: ignore[overload-overlap]
+    def __getitem__(self, key: str) -> Any: ...
     @overload
     def __getitem__(self, key: Rows) -> DataProto: ...
     def __getitem__(self, key: str | Rows) -> Any:
@@ -176,6 +176,12 @@ class DataProto:
         values, mask = self.flat(name), self.mask()
         padded = values.new_full((*mask.shape, *values.shape[1:]), fill)
         return padded.masked_scatter_(mask.view(*mask.shape, *[1] * (values.dim() - 1)), values)
+
+    def as_padded(self) -> dict[str, Any]:
+        """Every token field padded, every row field, and `mask`."""
+        return (
+            {name: self.padded(name) for name in self.token_fields} | self.row_fields | {"mask": self.mask()}
+        )
 
     def set_padded(self, name: str, padded: Tensor, where: str | None = None) -> None:
         """Takes back a padded view of this batch, or one of `self.where(where)` with zeros elsewhere."""

@@ -12,6 +12,7 @@ def as_batch(episodes: list[Episode], greedy: list[Episode], needs: Needs) -> Da
     """A row for each episode that has its scores. The others are in no baseline and no loss."""
     baselines = {episode.group: episode.score["score"] for episode in greedy if episode.score}
     episodes = [e for e in episodes if e.score and (e.group in baselines or not needs.greedy_scores)]
+    scores = [episode.score for episode in episodes if episode.score]
     transcripts = [episode.transcript for episode in episodes]
     tokens: dict[str, list] = {
         "tokens": [transcript.tokens for transcript in transcripts],
@@ -22,7 +23,7 @@ def as_batch(episodes: list[Episode], greedy: list[Episode], needs: Needs) -> Da
     rows: dict[str, list] = {
         "groups": [episode.group for episode in episodes],
         "episodes": list(range(len(episodes))),
-        "scores": [entry(episode, "score", "reward.function") for episode in episodes],
+        "scores": [score["score"] for score in scores],
         "data_source": [episode.prompt.data_source for episode in episodes],
     }
     rows |= {
@@ -38,22 +39,9 @@ def as_batch(episodes: list[Episode], greedy: list[Episode], needs: Needs) -> Da
         }
     batch = DataProto.from_lists(tokens, rows)
     if needs.reward_parts:
-        parts = [
-            [entry(episode, name, "algorithm.reward_parts") for name in needs.reward_parts]
-            for episode in episodes
-        ]
+        parts = [[score[name] for name in needs.reward_parts] for score in scores]
         batch["reward_components"] = torch.tensor(parts)
     return batch
-
-
-def entry(episode: Episode, name: str | None, key: str) -> float:
-    """The figure of the episode's score that the config's `key` names."""
-    score = episode.score or {}
-    if name not in score:
-        raise UserError(
-            f"{key}: for {episode.prompt.place} the reward gave {', '.join(score)}, but no number {name!r}."
-        )
-    return score[name]
 
 
 def _turns(episode: Episode) -> tuple[np.ndarray, np.ndarray]:

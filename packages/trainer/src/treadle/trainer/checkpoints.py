@@ -26,6 +26,16 @@ class Checkpoint:
     path: Path
     state: dict[str, Any]
 
+    async def load(self, role: str, engine: EngineHandle) -> None:
+        if not (self.path / role).exists():
+            raise UserError(
+                f"run.dir: {self.path} has no {role}, which this config needs. Set another run.dir."
+            )
+        try:
+            await engine.load(self.path / role)
+        except OSError as error:
+            raise _damaged(self.path, error) from None
+
     def check_continues(self, config: Mapping[str, Any], prompts: str) -> None:
         """Refuses a config, or a fingerprint of the prompts, that is of another run."""
         advice = "To start a new run, set another run.dir."
@@ -52,9 +62,7 @@ class Checkpoints:
         try:
             state = json.loads((paths[-1] / "state.json").read_text())
         except (OSError, ValueError) as error:
-            raise UserError(
-                f"run.dir: {paths[-1]} is damaged ({error}). Remove it to use an earlier one."
-            ) from None
+            raise _damaged(paths[-1], error) from None
         if state["format"] > FORMAT:
             raise UserError(f"run.dir: {paths[-1]} was written by a newer treadle. Upgrade to resume it.")
         return Checkpoint(paths[-1], state)
@@ -73,3 +81,7 @@ class Checkpoints:
     def _complete(self) -> list[Path]:
         paths = [path for path in self._folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
         return sorted(paths, key=lambda path: int(path.name.removeprefix("step_")))
+
+
+def _damaged(path: Path, error: Exception) -> UserError:
+    return UserError(f"run.dir: {path} is damaged ({error}). Remove it to use an earlier one.")

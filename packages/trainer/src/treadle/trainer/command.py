@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import os
+import signal
 import sys
 from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
@@ -35,10 +36,17 @@ def run_command(
         if arguments.print_config:
             print(as_yaml(config), end="")
         else:
-            asyncio.run(app(config))
+            asyncio.run(_until_terminated(app(config)))
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, asyncio.CancelledError) as stop:
         print("Interrupted. The same command resumes from the last checkpoint.", file=sys.stderr)
-        sys.exit(130)
+        sys.exit(128 + (signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM))
+
+
+async def _until_terminated(work: Coroutine[Any, Any, None]) -> None:
+    """SIGTERM unwinds it as Ctrl-C does, which ends the workers and restores the terminal."""
+    task = asyncio.create_task(work)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    await task

@@ -45,6 +45,7 @@ class Episodes:
     sampler: Sampler
     scorer: Scorer
     tokenizer: Any
+    required: tuple[str, ...] = ()  # entries without which a score counts as failed
 
     async def play(
         self, prompts: Mapping[int, Prompt], samplings: Sequence[Sampling], seed: object
@@ -65,7 +66,9 @@ class Episodes:
     async def _one(self, group: int, prompt: Prompt, sampling: Sampling, seed: int) -> Episode:
         transcript = await single_answer(self.sampler, prompt.tokens.tolist(), sampling, seed)
         response = self.tokenizer.decode(transcript.response, skip_special_tokens=True)
-        return Episode(group, prompt, transcript, response, *await self.scorer.score(prompt, response))
+        return Episode(
+            group, prompt, transcript, response, *await self.scorer.score(prompt, response, self.required)
+        )
 
 
 def _hash(*parts: object) -> int:

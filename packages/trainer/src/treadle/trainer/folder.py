@@ -43,7 +43,7 @@ class RunFolder:
         last = -1 if last_step is None else last_step
         metrics = self.path / "metrics.jsonl"
         lines = metrics.read_text().splitlines(keepends=True) if metrics.exists() else []
-        kept = [line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= last]
+        kept = [line for line in lines if line.endswith("}\n") and json.loads(line)["step"] <= last]
         for name, text in (("config.yaml", config), ("metrics.jsonl", "".join(kept))):
             with replacing(self.path / name) as draft:
                 draft.write_text(text, encoding="utf-8")

@@ -68,6 +68,10 @@ class Run:
         self._resumed = self._checkpoints.latest()
         if self._resumed:
             self._resumed.check_continues(**self._identity)
+        elif (folder.path / "model").exists():
+            raise UserError(
+                f"run.dir: {folder.path} holds a finished run, but no checkpoint to go on from. Set another run.dir."
+            )
         self.step = self._resumed.state["step"] if self._resumed else 0
         self._planned_steps = 0  # the span of the learning rate's schedule
         self._kept: dict[str, Stateful] = {}
@@ -81,7 +85,7 @@ class Run:
         )
         self._trained[role] = engine
         if self._resumed:
-            await engine.load(self._resumed.path / role)
+            await self._resumed.load(role, engine)
         return engine
 
     def keep(self, name: str, part: Stateful) -> None:
@@ -110,9 +114,12 @@ class Run:
             await engine.place_optimizer()
         player = Episodes(sampler, self._scorer, self._inputs.tokenizer)
         stream = Stream(self._config, self._needs, self._inputs.train, player)
-        self._planned_steps = stream.last_step(0)
+        from_the_start = stream.last_step(0)
         self.keep("stream", stream)
         total = stream.last_step(self.step)
+        self._planned_steps = max(
+            from_the_start, total
+        )  # they differ if groups were filtered, or keys changed
         await self._begin(total, stream, actor, player)
 
         while self.step < total:

@@ -1,6 +1,6 @@
 """What a run does when its reward fails."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from treadle.protocol import UserError
 from treadle.rollout import RewardFailure, RewardPool, Score
@@ -20,8 +20,10 @@ class Scorer:
         self._calls = self._failures = self._bad_steps = 0
         self._last_failure = ""
 
-    async def score(self, prompt: Prompt, response: str) -> tuple[Score | None, str | None]:
-        """The score, or else why there is none."""
+    async def score(
+        self, prompt: Prompt, response: str, required: Sequence[str]
+    ) -> tuple[Score | None, str | None]:
+        """The score, which has the `required` entries, or else why there is none."""
         self._calls += 1
         try:
             score = await self._pool.score(
@@ -30,6 +32,8 @@ class Scorer:
                 ground_truth=prompt.ground_truth,
                 extra_info=prompt.extra_info,
             )
+            if missing := [name for name in required if name not in score]:
+                raise RewardFailure(f"it gave no finite {missing[0]!r}, which the algorithm reads")
         except RewardFailure as failure:
             self._failures += 1
             self._last_failure = f"{prompt.place}: {failure}"

@@ -9,7 +9,7 @@ import torch
 
 from treadle import algos
 from treadle.protocol import DataProto
-from treadle.trainer.batching import as_batch, entry
+from treadle.trainer.batching import as_batch
 from treadle.trainer.cluster import EngineHandle
 from treadle.trainer.config import Config, Needs
 from treadle.trainer.data import PromptOrder
@@ -26,7 +26,7 @@ class Stream:
         self._config = config
         self._needs = needs
         self._order = order
-        self._episodes = episodes
+        self._episodes = replace(episodes, required=(*needs.reward_parts, *filter(None, [needs.filter_by])))
         epochs = config.data.epochs or (math.inf if config.run.steps else 1)
         self._end = epochs * len(order)
         self._drawn = 0
@@ -54,7 +54,7 @@ class Stream:
             draws = range(self._drawn, int(min(self._drawn + count, end)))
             sampled, baselines = await self._play(draws)
             played, greedy, self._drawn = played + sampled, greedy + baselines, draws.stop
-            kept += self._worth_training(sampled) if self._needs.filter_by else draws
+            kept += _varied_groups(sampled, self._needs.filter_by) if self._needs.filter_by else draws
         self._episodes.scorer.end_round(training=True)
         if len(kept) > wanted:  # the prompts of the surplus come again, for the next weights
             kept, self._drawn = kept[:wanted], kept[wanted]
@@ -82,10 +82,8 @@ class Stream:
             rollout.n :: len(samplings)
         ] * self._needs.greedy_scores
 
-    def _worth_training(self, episodes: list[Episode]) -> list[int]:
-        scored = [episode for episode in episodes if episode.score]
-        values = torch.tensor(
-            [entry(episode, self._needs.filter_by, "algorithm.filter_groups") for episode in scored]
-        )
-        groups = torch.tensor([episode.group for episode in scored], dtype=torch.long)
-        return groups[algos.group_filter(values, groups)].unique().tolist()
+
+def _varied_groups(episodes: list[Episode], entry: str) -> list[int]:
+    values = torch.tensor([episode.score[entry] for episode in episodes if episode.score])
+    groups = torch.tensor([episode.group for episode in episodes if episode.score], dtype=torch.long)
+    return groups[algos.group_filter(values, groups)].unique().tolist()

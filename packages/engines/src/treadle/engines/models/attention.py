@@ -112,9 +112,9 @@ def _try_packing(model: PreTrainedModel) -> None:
     positions = torch.tensor([0, 1, 2, 3, 4, 5, 2, 3, 4], device=tokens.device)
     windows = []
 
-    def attend(*states: Tensor, window: int | None, **options: Any) -> Tensor:
+    def attend(q: Tensor, k: Tensor, v: Tensor, window: int | None, **options: Any) -> Tensor:
         windows.append(window)
-        return attention(*states, segments=segments, window=window, **options)
+        return attention(q, k, v, segments, window=window, **options)
 
     model.set_attn_implementation(_NAME)
     kept = torch.arange(1, 9, device=tokens.device)

@@ -49,9 +49,13 @@ def load_config(options: ModelOptions) -> PreTrainedConfig:
 
 def load_tokenizer(options: ModelOptions) -> PreTrainedTokenizerBase:
     with _reading(options):
-        return transformers.AutoTokenizer.from_pretrained(
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
             options.path, trust_remote_code=options.trust_remote_code
         )
+    # Without its files, transformers makes up a tokenizer that knows only special tokens.
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
+        raise UserError(f"model.path: {options.path} has no tokenizer files.")
+    return tokenizer
 
 
 def read_model(options: ModelOptions, dtype: torch.dtype) -> PreTrainedModel:
@@ -80,6 +84,9 @@ def read_model(options: ModelOptions, dtype: torch.dtype) -> PreTrainedModel:
 def load_model(options: ModelOptions, device: torch.device) -> PreTrainedModel:
     """The model on `device`, with those of treadle's kernels that it can take."""
     model = read_model(options, compute_dtype(options.dtype, device)).to(device)
+    if device.type == "cpu":  # unmaps the file, which would stay in memory, and which the user may overwrite
+        for parameter in model.parameters():
+            parameter.data = parameter.data.clone()
     if not is_causal(model):
         raise UserError(f"model.path: the tokens of {options.path} see later ones, so it is no causal model.")
     plug_in_attention(model)
@@ -112,6 +119,10 @@ def _override(config: PreTrainedConfig, values: dict[str, Any], key: str) -> Non
         if not hasattr(config, name):
             raise UserError(f"{key}.{name}: the model's config has no such setting.")
         old = getattr(config, name)
+        if (
+            name.startswith("rope_") and isinstance(value, dict) and "type" in value
+        ):  # as model cards write it
+            value = {"rope_type": value["type"], **value}
         if isinstance(value, dict) and isinstance(old, transformers.PreTrainedConfig):
             _override(old, value, f"{key}.{name}")
             continue
@@ -125,10 +136,13 @@ def _override(config: PreTrainedConfig, values: dict[str, Any], key: str) -> Non
 def _reading(options: ModelOptions) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError) as error:
+    except Exception as error:  # files and config values fail with exception classes of every library
         if "trust_remote_code" in str(error):
             raise UserError(
                 f"model.path: {options.path} needs its own Python code. "
                 "If you trust that code, set model.trust_remote_code=true."
             ) from error
-        raise UserError(f"model.path: cannot load {options.path}: {error}") from error
+        with_overrides = " with model.overrides" if options.overrides else ""
+        raise UserError(
+            f"model.path: cannot load {options.path}{with_overrides}: {type(error).__name__}: {error}"
+        ) from error

@@ -31,19 +31,17 @@ def bucket(rows: int) -> int:
 class DecodeGraphs:
     """A graph reads fixed addresses, so each pass is copied into buffers that the graphs share."""
 
-    def __init__(
-        self, logits: Callable[[Tensor, Segments, Tensor], Tensor], capture: Capture, device: torch.device
-    ) -> None:
+    def __init__(self, logits: Callable[[Tensor, Segments, Tensor], Tensor], device: torch.device) -> None:
         self._logits = logits
-        self._capture: Capture | None = capture
+        self._capture = capture_for(device)
         self._keys = torch.empty(0, dtype=torch.int32, device=device)
         self._graphs: dict[int, tuple[Tensor, Step]] = {}
 
     def run(self, plan: Pass) -> Tensor | None:
-        """The logits of a pass with one token a job. They last until the next call."""
-        if self._capture is None:
-            return None
+        """The logits, until the next call; None unless a graph serves, which takes one token a job."""
         rows = len(plan.tokens)
+        if self._capture is None or rows != len(plan.ready):
+            return None
         size = bucket(rows)
         # The rows that fill the bucket write to the scratch slot, and attend to it alone.
         spare = [SCRATCH] * (size - rows)
@@ -51,6 +49,7 @@ class DecodeGraphs:
         keys = torch.frombuffer(bytearray().join(paths), dtype=torch.int32)
         if len(keys) > len(self._keys):
             self._graphs.clear()
+            self._capture = capture_for(self._keys.device) or self._capture  # a pool ends with its graphs
             self._keys = self._keys.new_zeros(max(4 * len(keys), _FIRST_KEYS))
         self._keys[: len(keys)].copy_(keys, non_blocking=True)
 

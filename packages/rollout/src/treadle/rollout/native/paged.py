@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import mmap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from treadle.engines.models import packed_inputs
 from treadle.kernels import Segments, attention
-from treadle.rollout.native import graphs
+from treadle.rollout.native.graphs import DecodeGraphs
 from treadle.rollout.native.job import Job
 from treadle.rollout.native.scheduler import Scheduler
 
@@ -28,20 +29,17 @@ class PagedDecoder:
         self._cache_tokens = cache_tokens
         self._pass_tokens = pass_tokens
         self._cache: list[tuple[Tensor, Tensor]] = []  # for each call of attention: [slots, heads, size]
-        self._graphs: graphs.DecodeGraphs | None = None
-        self.reset()
+        self.reset(free=True)
 
     def reset(self, *, free: bool = False) -> None:
         self._scheduler = Scheduler(self._cache_tokens, self._pass_tokens)
         if free:
             self._cache.clear()
-        if (free or self._graphs is None) and (capture := graphs.capture_for(self._device)):
-            self._graphs = graphs.DecodeGraphs(self._logits, capture, self._device)
+            self._graphs = DecodeGraphs(self._logits, self._device)
 
     def step(self, jobs: Sequence[Job]) -> tuple[list[Job], Tensor]:
         plan = self._scheduler.plan(jobs)
-        decodes = len(plan.tokens) == len(plan.ready)
-        if self._graphs and decodes and (logits := self._graphs.run(plan)) is not None:
+        if (logits := self._graphs.run(plan)) is not None:
             return plan.ready, logits
         columns = torch.tensor([plan.tokens, plan.positions, plan.writes]).to(self._device, non_blocking=True)
         keys = torch.frombuffer(bytearray().join(plan.paths), dtype=torch.int32)
@@ -56,10 +54,18 @@ class PagedDecoder:
         def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
             if (call := next(calls)) == len(self._cache):
                 slots = self._cache_tokens + 1
-                self._cache.append((k.new_empty(slots, *k.shape[1:]), v.new_empty(slots, *v.shape[1:])))
+                self._cache.append((_empty(slots, k), _empty(slots, v)))
             keys, values = self._cache[call]
             return attention(
                 q, keys.index_copy_(0, writes, k), values.index_copy_(0, writes, v), segments, **options
             )
 
         return self._model(**packed_inputs(tokens, positions, attend), logits_to_keep=lasts).logits[0]
+
+
+def _empty(slots: int, like: Tensor) -> Tensor:
+    """On the CPU it is a mapping of its own, so a slot takes no memory until it is written."""
+    if not like.is_cpu:
+        return like.new_empty(slots, *like.shape[1:])
+    memory = mmap.mmap(-1, slots * like[0].nbytes, flags=mmap.MAP_PRIVATE)
+    return torch.frombuffer(memory, dtype=like.dtype).view(slots, *like.shape[1:])

@@ -95,7 +95,8 @@ class NativeSampler:
     async def load(self, weights: Weights, version: int) -> None:
         self._store.check(weights)
         async with self._turn:
-            await on_compute_thread(self._decoder.reset)
+            # On the CPU, training can use the cache's memory meanwhile. A CUDA graph needs it to stay.
+            await on_compute_thread(self._decoder.reset, free=self._device.type == "cpu")
             async for bucket in weights.transport.receive():
                 await on_compute_thread(self._store.write, bucket)
             self._version = version

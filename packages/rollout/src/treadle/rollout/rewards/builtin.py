@@ -10,7 +10,11 @@ _NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:
 
 
 def exact_match(solution_str: str, ground_truth: object) -> float:
-    """1 if the response is the answer, apart from white space around it."""
+    """1 if the response is the answer, or one of a list of them, apart from white space around it."""
+    if isinstance(ground_truth, list):
+        return max((exact_match(solution_str, answer) for answer in ground_truth), default=0.0)
+    if type(ground_truth) in (int, float):
+        return last_number(solution_str, ground_truth) * bool(_NUMBER.fullmatch(solution_str.strip()))
     return float(solution_str.strip() == str(ground_truth).strip())
 
 

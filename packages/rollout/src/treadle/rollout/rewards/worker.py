@@ -78,8 +78,8 @@ def _number(value: Any) -> float:
 
 def describe_error(error: BaseException) -> str:
     """The error and the line of the user's code that raised it."""
-    frames = traceback.extract_tb(error.__traceback__)
-    frames = [frame for frame in frames if frame.filename != __file__ and not frame.filename.startswith("<")]
+    stack = traceback.extract_tb(error.__traceback__)
+    frames = [frame for frame in stack if frame.filename != __file__ and not frame.filename.startswith("<")]
     own = [
         frame for frame in frames if not frame.filename.startswith((sys.prefix, sys.base_prefix))
     ] or frames
@@ -99,7 +99,10 @@ def _serve(descriptor: int) -> None:
     try:
         sys.path[:] = pickle.load(channel)
         function = pickle.load(channel)
-        function = load_function(function) if isinstance(function, str) else function
+        if isinstance(function, str):
+            if (file := Path(function.rpartition(":")[0])).suffix == ".py":
+                sys.path.insert(0, str(file.parent))  # as for a script, the files beside it come first
+            function = load_function(function)
         names = _accepted(function)
     except (Exception, SystemExit) as error:
         reply(error=describe_error(error))

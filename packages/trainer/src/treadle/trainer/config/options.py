@@ -131,7 +131,7 @@ class Config:
         if not self.data.val:
             refuse_unused(self, "validation", "without data.val")
         elif self.validation.temperature == 0:
-            refuse_unused(self, "validation", "at validation.temperature 0", "top_p", "top_k")
+            refuse_unused(self, "validation", "at validation.temperature 0", "n", "top_p", "top_k")
 
     @property
     def validation_sampling(self) -> Sampling:

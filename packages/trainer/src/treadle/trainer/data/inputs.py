@@ -1,5 +1,6 @@
 """All that a run reads before it loads weights."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,5 +56,5 @@ def _set_chat_template(tokenizer: Any, options: DataOptions) -> None:
             ) from None
     tokenizer.chat_template = template or tokenizer.chat_template
     for name in options.chat_template_kwargs:
-        if name not in str(tokenizer.chat_template or ""):
+        if not re.search(rf"\b{re.escape(name)}\b", str(tokenizer.chat_template or "")):
             raise UserError(f"data.chat_template_kwargs.{name}: the chat template never reads this variable.")

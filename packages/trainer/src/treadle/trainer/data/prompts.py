@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -50,7 +51,8 @@ class PromptMaker:
         """The prompts that leave room for `max_tokens`, and the number of those that were dropped."""
         limit, why = self._limit(max_tokens)
         sources = getattr(self._options, split) or ()
-        prompts, dropped = [], 0
+        prompts: list[Prompt] = []
+        dropped = 0
         for source in [sources] if isinstance(sources, str) else sources:
             before = len(prompts) + dropped
             for prompt in self._prompts(source, split, columns):
@@ -120,8 +122,7 @@ class PromptMaker:
             raise UserError(
                 f"{place}: the tokenizer has no chat template for messages. Set data.chat_template."
             )
-        # Parquet gives every message the fields of all the others, as nulls.
-        messages = [{name: part for name, part in message.items() if part is not None} for message in value]
+        messages = [_as_text(place, message) for message in value]
         options = {"add_generation_prompt": True, **self._options.chat_template_kwargs}
         try:
             text = self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
@@ -133,7 +134,7 @@ class PromptMaker:
         self, place: str, row: dict[str, Any], tokens: list[int], source: str, columns: Sequence[str]
     ) -> Prompt:
         keys = (self._options.answer_key,) if self._options.answer_key else _ANSWER_KEYS
-        answer = next((value for key in keys if (value := _lookup(row, key)) is not None), None)
+        answer = next((value for key in keys if _is_present(value := _lookup(row, key))), None)
         if answer is None and self._needs_answer:
             raise _missing(place, row, keys[-1], "data.answer_key")
         if not isinstance(extra := row.get("extra_info") or {}, dict):
@@ -141,6 +142,20 @@ class PromptMaker:
         data_source = row.get("data_source") or (Path(source).stem if os.path.exists(source) else source)  # noqa: PTH110
         values = {name: _column(place, extra | row, name, source) for name in columns}
         return Prompt(place, np.array(tokens, np.int32), str(data_source), answer, extra, values)
+
+
+def _is_present(value: Any) -> bool:
+    return value is not None and not (isinstance(value, float) and math.isnan(value))  # pandas' missing value
+
+
+def _as_text(place: str, message: dict[str, Any]) -> dict[str, Any]:
+    # Parquet gives every message the fields of all the others, as nulls.
+    message = {name: part for name, part in message.items() if part is not None}
+    if isinstance(parts := message.get("content"), list):  # most templates would print the list itself
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+            raise UserError(f"{place}: a message has a part that is not text, and only text is supported.")
+        message["content"] = "".join(part["text"] for part in parts)
+    return message
 
 
 def _lookup(row: Any, key: str) -> Any:
@@ -158,7 +173,7 @@ def _missing(place: str, row: dict[str, Any], column: str, key: str) -> UserErro
 
 
 def _column(place: str, row: dict[str, Any], name: str, source: str) -> Any:
-    if (value := row.get(name)) is None:
+    if not _is_present(value := row.get(name)):
         raise UserError(
             f"{place}: algorithm.advantage or algorithm.loss takes {name!r}, "
             "which is neither one of the inputs that treadle offers nor a column of this row."

@@ -36,8 +36,9 @@ class Advantages:
 
     def __call__(self, batch: DataProto, generator: torch.Generator) -> tuple[DataProto, Metrics]:
         """Adds `rewards` and `advantages`, and `returns` if the batch has a critic's `values`."""
-        given = padded_actions(batch) | {"generator": generator}
-        mask, metrics = given["mask"], {}
+        given = batch.where("loss_mask").as_padded()
+        given["generator"], mask = generator, given["mask"]
+        metrics: Metrics = {}
         if "reward_components" in given:
             given["reward_components"] = given["reward_components"].T
         if "logp" in given and self._corrections.mode == "decoupled":
@@ -114,13 +115,6 @@ class Advantages:
         return {name if "/" in name else f"advantage/{name}": float(mean) for name, mean in means.items()}
 
 
-def padded_actions(batch: DataProto) -> dict[str, Any]:
-    """Every field as `algos` takes it: only the tokens under `loss_mask`, from the left, with their `mask`."""
-    actions = batch.where("loss_mask")
-    padded = {name: actions.padded(name) for name in actions.token_fields}
-    return padded | actions.row_fields | {"mask": actions.mask()}
-
-
 def over_tokens(value: Any, mask: Tensor, what: str, *, scalar: bool = False) -> Tensor:
     """What a user's function returned, as `[rows, tokens]` floats that are zero outside the mask."""
     if scalar and isinstance(value, int | float):
@@ -128,7 +122,5 @@ def over_tokens(value: Any, mask: Tensor, what: str, *, scalar: bool = False) ->
     shapes = (mask.shape, mask.shape[:1], (len(mask), 1), *[()] * scalar)
     if not isinstance(value, Tensor) or value.shape not in shapes:
         found = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
-        raise UserError(
-            f"{what} must be a tensor of [rows] or [rows, tokens] ({list(mask.shape)}), not {found}."
-        )
+        raise UserError(f"{what} must be a tensor of [rows] or [rows, tokens], not {found}.")
     return torch.where(mask, (value[:, None] if value.dim() == 1 else value).float(), 0)

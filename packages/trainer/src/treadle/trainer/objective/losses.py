@@ -30,6 +30,8 @@ def actor_loss(
     result = policy(given)
     terms, extras = result if isinstance(result, tuple) else (result, {})
     terms = over_tokens(terms, mask, f"{policy.key}: the loss of {policy.name}")
+    if not terms.requires_grad:
+        raise UserError(f"{policy.key}: the loss of {policy.name} has no gradient. Compute it from logp.")
     metrics = {
         name: over_tokens(value, mask, f"{policy.key}: {name}", scalar=True) for name, value in extras.items()
     }

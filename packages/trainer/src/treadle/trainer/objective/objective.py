@@ -10,7 +10,7 @@ from treadle import algos
 from treadle.protocol import DataProto, Loss, Metrics, UserError
 from treadle.trainer.config import Needs
 from treadle.trainer.objective import losses
-from treadle.trainer.objective.advantages import INPUTS, Advantages, padded_actions
+from treadle.trainer.objective.advantages import INPUTS, Advantages
 from treadle.trainer.objective.options import AlgorithmOptions, CorrectionOptions
 from treadle.trainer.objective.plugin import Plugin, refuse_unknown_options
 
@@ -83,7 +83,7 @@ class Objective:
 
     def with_loss_weights(self, part: DataProto) -> DataProto:
         """Makes the choices across tokens. `part` is all that one update sees, with the `part_outputs`."""
-        given = padded_actions(part if self.part_outputs else part.select("loss_mask"))
+        given = (part if self.part_outputs else part.select("loss_mask")).where("loss_mask").as_padded()
         trained = mask = given["mask"]
         if self.selection:
             selected = self.selection({"old_logp": given["logp"], "generator": self._generator} | given)

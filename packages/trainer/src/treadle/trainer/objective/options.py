@@ -84,8 +84,9 @@ class CorrectionOptions:
     """Corrects for a sampler whose probabilities differ from the engine's."""
 
     preset: str | None = option(None, f"Fills in the keys that are not set: {', '.join(PRESETS)}.")
-    mode: Literal["decoupled", "bypass"] = option(
-        "decoupled", "The old policy is the engine's before the step, or with bypass the sampler's."
+    mode: Literal["decoupled", "bypass"] | None = option(
+        None,
+        "The old policy is the engine's, or with bypass the sampler's; null is the preset's, else decoupled.",
     )
     weights: algos.Level | None = option(
         None, "Weigh the loss by the engine's probability over the sampler's."
@@ -101,7 +102,7 @@ class CorrectionOptions:
 
     def resolved(self) -> "CorrectionOptions":
         if self.preset is None:
-            return self
+            return replace(self, mode=self.mode or "decoupled")
         if self.preset not in PRESETS:
             raise UserError(f"correction.preset: {self.preset!r} is not one of {', '.join(PRESETS)}.")
         preset = CorrectionOptions(**{"mode": self.preset.partition("_")[0], **PRESETS[self.preset]})

@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import torch
+
 from treadle.protocol import UserError
 from treadle.rollout.rewards import describe_error, load_function
 
@@ -56,7 +58,12 @@ class Plugin:
     def __call__(self, given: Mapping[str, Any]) -> Any:
         inputs = {name: given[name] for name in self.inputs if name in given}
         inputs |= {name: given[f"column/{name}"] for name in self.columns}
-        return self._function(**inputs, **self._options)
+        try:
+            return self._function(**inputs, **self._options)
+        except Exception as error:
+            if self.builtin or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise UserError(f"{self.key}: {self.name} failed: {describe_error(error)}") from error
 
 
 def refuse_unknown_options(options: Mapping[str, Any], *plugins: Plugin) -> None:

@@ -102,7 +102,8 @@ def test_each_shipped_config_is_valid(ppo, file):
 def test_a_signal_ends_the_run_and_what_its_reward_started(task, stop):
     Path("score.py").write_text(
         "import os, subprocess\ndef vowels():\n"
-        "    child = subprocess.Popen(['sleep', '600'])\n    os.symlink(str(child.pid), 'pid')\n    child.wait()"
+        "    child = subprocess.Popen(['sleep', '600'])\n"
+        "    os.symlink(str(child.pid), 'pid')\n    child.wait()"
     )
     program = [sys.executable, str(ROOT / "apps/ppo.py"), *task, "reward.workers=1"]
     restore = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a test runner may ignore it

@@ -50,7 +50,12 @@ _FAMILIES = {
     "granite": _SIZES | {"logits_scaling": 3.0},
     "qwen3_moe": _SIZES | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},  # ALiBi
-    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},  # no attention
+    "mamba": {
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "state_size": 4,
+        "tie_word_embeddings": False,
+    },  # no attention
     "openai-gpt": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256},  # no cache
 }
 FAMILIES = list(_FAMILIES)

@@ -64,7 +64,10 @@ def test_values_are_read_as_their_keys_mean_them(load):
 
 def test_a_printed_config_reads_back_the_same(load):
     config = load(
-        "rollout.stop=['\n\n', 'é', '1e3']", "data.val=v.jsonl", "validation.n=3", "model.overrides.a=1"
+        "rollout.stop=['\n\n', 'é', '1e3']",
+        "data.val=v.jsonl",
+        "validation.max_tokens=3",
+        "model.overrides.a=1",
     )
     assert load(text=as_yaml(config)) == config
 

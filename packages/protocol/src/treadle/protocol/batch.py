@@ -234,9 +234,10 @@ class DataProto:
                 {name: values[first:last] for name, values in self.token_fields.items()},
                 {name: values[start:stop] for name, values in self.row_fields.items()},
             )
-        index = np.ascontiguousarray(
-            np.arange(len(self))[rows.numpy(force=True) if isinstance(rows, Tensor) else rows]
-        )
+        chosen = rows.numpy(force=True) if isinstance(rows, Tensor) else rows
+        index = np.array(
+            np.arange(len(self))[chosen], ndmin=1
+        )  # a copy, since torch takes no negative strides
         lengths = self.lengths[index]
         offsets = _offsets(lengths)
         source = (self.offsets[index] - offsets[:-1]).repeat_interleave(lengths)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import transformers
 
 from treadle.engines import EngineOptions, TrainOptions
-from treadle.protocol import DataProto
+from treadle.protocol import DataProto, UserError
 from treadle.rollout import RewardPool
 from treadle.trainer.checkpoints import Checkpoints
 from treadle.trainer.cluster import EngineHandle, LocalCluster, Role
@@ -70,7 +70,7 @@ class Run:
             self._resumed.check_continues(**self._identity)
         elif (folder.path / "model").exists():
             raise UserError(
-                f"run.dir: {folder.path} holds a finished run, but no checkpoint to go on from. Set another run.dir."
+                f"run.dir: {folder.path} holds a finished run with no checkpoint. Set another run.dir."
             )
         self.step = self._resumed.state["step"] if self._resumed else 0
         self._planned_steps = 0  # the span of the learning rate's schedule
@@ -117,9 +117,8 @@ class Run:
         from_the_start = stream.last_step(0)
         self.keep("stream", stream)
         total = stream.last_step(self.step)
-        self._planned_steps = max(
-            from_the_start, total
-        )  # they differ if groups were filtered, or keys changed
+        # They differ only after a resume, if groups were filtered out or keys have changed.
+        self._planned_steps = max(from_the_start, total)
         await self._begin(total, stream, actor, player)
 
         while self.step < total:
@@ -153,10 +152,9 @@ class Run:
         self._metrics.take()
         self.log(self._inputs.dropped)
         if self._resumed:
-            done = " It has no steps left: raise run.steps to go on, or set another run.dir." * (
-                self.step >= total
-            )
-            self._display.say(f"Resumed from {self._resumed.path}.{done}")
+            self._display.say(f"Resumed from {self._resumed.path}.")
+            if self.step >= total:
+                self._display.say("It has no steps left: raise run.steps to go on, or set another run.dir.")
         elif self._inputs.val:
             await self._validate(player)
             self._write_metrics(total)

@@ -1,6 +1,5 @@
 """`Stream` turns prompts into scored groups. It is the only scheduler."""
 
-import itertools
 import math
 from dataclasses import replace
 from typing import Any
@@ -77,10 +76,8 @@ class Stream:
         samplings = [rollout] * rollout.n + [replace(rollout, temperature=0)] * self._needs.greedy_scores
         prompts = {draw: self._order[draw] for draw in draws}
         episodes = await self._episodes.play(prompts, samplings, self._config.run.seed)
-        is_sampled = itertools.cycle(sampling is rollout for sampling in samplings)
-        return list(itertools.compress(episodes, is_sampled)), episodes[
-            rollout.n :: len(samplings)
-        ] * self._needs.greedy_scores
+        sampled = [episode for index, episode in enumerate(episodes) if index % len(samplings) < rollout.n]
+        return sampled, episodes[rollout.n :: len(samplings)] if self._needs.greedy_scores else []
 
 
 def _varied_groups(episodes: list[Episode], entry: str) -> list[int]:

@@ -8,7 +8,6 @@ The function runs on the main thread, where signals work.
 import asyncio
 import ctypes
 import importlib
-import importlib.util
 import inspect
 import json
 import math
@@ -17,6 +16,7 @@ import signal
 import socket
 import sys
 import traceback
+import types
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -30,11 +30,10 @@ def load_function(spec: str) -> Callable[..., Any]:
     if source.endswith(".py"):
         path = Path(source)
         sys.path.append(str(path.parent))  # for the files beside it
-        found = importlib.util.spec_from_file_location(f"treadle_user_{path.stem}", path)
-        assert found is not None
-        assert found.loader is not None
-        module = sys.modules[found.name] = importlib.util.module_from_spec(found)
-        found.loader.exec_module(module)
+        module = sys.modules[f"treadle_user_{path.stem}"] = types.ModuleType(f"treadle_user_{path.stem}")
+        module.__file__ = source
+        # Not by import, whose cache of bytecode misses an edit of the same size within a second.
+        exec(compile(path.read_bytes(), source, "exec"), module.__dict__)
     else:
         module = importlib.import_module(source)
     if not callable(function := getattr(module, name, None)):

@@ -173,7 +173,8 @@ def _missing(place: str, row: dict[str, Any], column: str, key: str) -> UserErro
 
 
 def _column(place: str, row: dict[str, Any], name: str, source: str) -> Any:
-    if not _is_present(value := row.get(name)):
+    value: Any = row.get(name)
+    if not _is_present(value):
         raise UserError(
             f"{place}: algorithm.advantage or algorithm.loss takes {name!r}, "
             "which is neither one of the inputs that treadle offers nor a column of this row."

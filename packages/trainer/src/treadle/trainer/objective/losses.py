@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from treadle import algos
+from treadle.protocol import UserError
 from treadle.trainer.objective import correction
 from treadle.trainer.objective.advantages import over_tokens
 from treadle.trainer.objective.options import AlgorithmOptions, CorrectionOptions

@@ -65,10 +65,9 @@ class Objective:
         self.needs_reference = bool(options.kl_coef or options.reward_kl_coef or "ref_logp" in reads)
         # What the actor computes on the whole batch before any update, and on a part before its update.
         self.step_outputs = [name for name in _LIVE[1:] if name in estimator.inputs]
-        old_logp = options.reward_kl_coef or self.corrections.normalize or not on_policy
-        if self.step_outputs or (
-            self.corrections.mode == "decoupled" and (old_logp or _reads_old(estimator))
-        ):
+        reads_old = options.reward_kl_coef or {"old_logp", "is_weights"} & {*estimator.inputs}
+        needs_old = reads_old or self.corrections.normalize or not on_policy
+        if self.step_outputs or (needs_old and self.corrections.mode == "decoupled"):
             self.step_outputs.append("logp")
         self.part_outputs = ["logp", "entropy"] if self.selection or options.top_entropy else []
 
@@ -98,33 +97,27 @@ class Objective:
     def for_actor(self, part: DataProto) -> DataProto:
         """Leaves out the rows that cannot move the actor. If that is all, one stays for the metrics."""
         options = self._options
-        if (
-            options.kl_coef
-            or options.entropy_coef
-            or not self.policy.builtin
-            or self.policy.name in _MOVE_WITHOUT_ADVANTAGE
-        ):
+        only_advantages = self.policy.builtin and self.policy.name not in _MOVE_WITHOUT_ADVANTAGE
+        if options.kl_coef or options.entropy_coef or not only_advantages:
             return part
         moves = part.padded("advantages").any(1)
         return part[moves] if moves.any() else part[:1]
 
     @property
     def actor_loss(self) -> Loss:
-        measured = "logp" in self.step_outputs and self.corrections.mode == "decoupled"
-        has_old = measured or self.corrections.mode == "bypass"
-        derived = ("mask", "old_logp", "is_weights", *_LIVE)
-        fields = [name for name in self.policy.inputs if name not in derived]
+        bypass = self.corrections.mode == "bypass"
+        fields = [
+            name for name in self.policy.inputs if name not in ("mask", "old_logp", "is_weights", *_LIVE)
+        ]
         fields += [f"column/{name}" for name in self.policy.columns]
         fields += ["rollout_logp", "loss_weight", "policy_weight"]
-        fields += (
-            ["old_logp"] * has_old + ["is_weights"] * measured + ["ref_logp"] * bool(self._options.kl_coef)
-        )
+        if bypass or self.step_outputs:
+            fields += ["old_logp"] if bypass else ["old_logp", "is_weights"]
+        if self._options.kl_coef:
+            fields.append("ref_logp")
         outputs = _LIVE if "sum_prob_squared" in self.policy.inputs else _LIVE[:2]
-        return Loss(
-            functools.partial(losses.actor_loss, self.policy, self._options, self.corrections),
-            outputs,
-            tuple(fields),
-        )
+        function = functools.partial(losses.actor_loss, self.policy, self._options, self.corrections)
+        return Loss(function, outputs, tuple(fields))
 
     @staticmethod
     def critic_loss(clip: float) -> Loss:
@@ -138,7 +131,3 @@ class Objective:
     def restore(self, state: dict[str, Any]) -> None:
         if self._options.reward_kl_target:
             self.advantages.reward_kl_coef = state.get("reward_kl_coef", self._options.reward_kl_coef)
-
-
-def _reads_old(estimator: Plugin) -> bool:
-    return bool({"old_logp", "is_weights"} & {*estimator.inputs})

@@ -1,4 +1,4 @@
-// RMS norm and SwiGLU, forward and backward, computed in float32 and rounded once.
+// RMS norm, SwiGLU and the rotary embedding, forward and backward, computed in float32 and rounded once.
 #include <pybind11/pybind11.h>
 
 #include <algorithm>
@@ -97,11 +97,32 @@ void swiglu_backward(Rows gates, Rows ups, Rows d_output, int64_t d_gates, int64
   }
 }
 
+// x and y are [rows, heads, size], and cos and sin [rows, size], all contiguous. The map is linear, so its
+// transpose is the backward pass.
+template <class T>
+void rotate(int64_t input, int64_t cosines, int64_t sines, int64_t output, bool transpose, int64_t rows,
+            int64_t heads, int64_t size, int threads) {
+  int64_t half = size / 2;
+#pragma omp parallel for schedule(static) num_threads(threads) if (rows * heads * size > kSerialElements)
+  for (int64_t head = 0; head < rows * heads; ++head) {
+    T *x = row_of<T>({input, size}, head), *y = row_of<T>({output, size}, head);
+    T *cos = row_of<T>({cosines, size}, head / heads), *sin = row_of<T>({sines, size}, head / heads);
+    for_vectors(half, [=](int64_t at, int count) {
+      Vec low = load(x + at, count), high = load(x + half + at, count);
+      Vec down = -load(sin + at, count), up = load(sin + half + at, count);
+      if (transpose) std::swap(down, up);
+      store(y + at, low * load(cos + at, count) + high * down, count);
+      store(y + half + at, high * load(cos + half + at, count) + low * up, count);
+    });
+  }
+}
+
 template <class T>
 void bind(pybind11::module_& module, const std::string& type) {
   using Unlocked = pybind11::call_guard<pybind11::gil_scoped_release>;
   module.def(("rms_norm_" + type).c_str(), rms_norm<T>, Unlocked());
   module.def(("rms_norm_backward_" + type).c_str(), rms_norm_backward<T>, Unlocked());
+  module.def(("rotate_" + type).c_str(), rotate<T>, Unlocked());
   module.def(("swiglu_" + type).c_str(), swiglu<T>, Unlocked());
   module.def(("swiglu_backward_" + type).c_str(), swiglu_backward<T>, Unlocked());
 }

@@ -9,17 +9,21 @@ namespace {
 
 constexpr int kBlockRows = 32 * kTileRows;  // rows of x that stay in cache while every panel passes
 
-// Fetches the next panel evenly over the steps that this one takes.
+// Fetches the next panel evenly over the steps that this one takes. It alternates between the panel's
+// halves, since memory serves two streams faster than one.
 template <class T>
 struct Prefetch {
   static constexpr int kLines = divide_up(kPanel * sizeof(T), kCacheLine);  // in one row of a panel
-  const char* next;
+  const char *next, *other;
   int bytes;
 
-  Prefetch(const T* panel, int tiles)
-      : next(reinterpret_cast<const char*>(panel)), bytes(divide_up(kPanel * sizeof(T) / kLines, tiles)) {}
+  Prefetch(Matrix<const T> panel, int depth, int tiles)
+      : next(reinterpret_cast<const char*>(panel[0])),
+        other(reinterpret_cast<const char*>(panel[depth / 2])),
+        bytes(divide_up(kPanel * sizeof(T) / kLines, tiles)) {}
   void operator()() {
     for (int i = 0; i < kLines; ++i, next += bytes) __builtin_prefetch(next, 0, 2);
+    std::swap(next, other);
   }
 };
 
@@ -37,7 +41,7 @@ void linear(int64_t x, int64_t weight, int64_t bias, int64_t y, int rows, int in
       for (int i = 0; bias && i < count; ++i)
         std::copy_n(reinterpret_cast<const float*>(bias) + index * kPanel, kPanel, to[i]);
       multiply(input.from(first), panel, to, count, in, kPanel, bias ? Into::kAdd : Into::kReplace,
-               Prefetch<T>(panel[in], divide_up(count, kTileRows)));
+               Prefetch<T>(panel.from(in), in, divide_up(count, kTileRows)));
     }
   }
 }

@@ -1,11 +1,11 @@
-"""RMS norm and SwiGLU against float64."""
+"""RMS norm, SwiGLU and the rotary embedding against float64."""
 
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from treadle.kernels.layers import rms_norm, swiglu
+from treadle.kernels.layers import rms_norm, rotary, swiglu
 
 quick = settings(
     max_examples=40,
@@ -95,3 +95,18 @@ def test_the_norm_gradient_is_the_same_for_any_number_of_threads():
     finally:
         torch.set_num_threads(threads)
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@quick
+@given(st.sampled_from([(), (1, 5), (300,)]), st.integers(1, 5), st.integers(1, 40), dtypes, layouts)
+def test_rotary_turns_each_pair_by_its_angles(implementation, rows, heads, half, dtype, layout):
+    torch.manual_seed(half)
+    cos, sin = torch.randn(2, *rows, 2 * half).to(dtype)
+
+    def plain(x):
+        c, s = cos.double()[..., None, :], sin.double()[..., None, :]
+        low = x[..., :half] * c[..., :half] - x[..., half:] * s[..., :half]
+        return torch.cat([low, x[..., half:] * c[..., half:] + x[..., :half] * s[..., half:]], -1)
+
+    x = draw((*rows, heads, 2 * half), dtype, layout)
+    check(lambda x: rotary(x, cos, sin), plain, [x], torch.randn(x.shape).to(dtype))

@@ -47,6 +47,7 @@ class FsdpBackend:
             loss = finish(micro, self.network(**micro.inputs).index_select(0, micro.sources))
             if loss is not None:
                 loss.backward()
+            del loss  # its graph's small nodes would keep the freed activations from merging in the heap
 
     def weights(self) -> dict[str, Tensor]:
         """The language model's parameters as it computes with them. A tied one appears once."""

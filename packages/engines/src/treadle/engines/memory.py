@@ -109,7 +109,7 @@ class MemoryPlan:
         if self._asked_tokens:
             return min(self._asked_tokens, self._token_limit)
         # Past these sizes the products run no faster. A longer prompt is repeated in fewer passes.
-        budget = max(1152, min(3 * prompt, 4096)) if self._device.type == "cpu" else 16384
+        budget = max(1408, min(3 * prompt, 4096)) if self._device.type == "cpu" else 16384
         if self._costs and not self._recompute:
             # Passes too small to share a prompt, or to fill the device, cost more than recomputation.
             floor = 0 if self._recompute is False else max(2 * prompt, budget // 8)
@@ -133,10 +133,8 @@ class MemoryPlan:
             self._room = self._costs.activations(tokens, recomputed) / 2
         elif self._offload is None and self.optimizer_device != _HOST:
             self._move_optimizer(_HOST)
-            self._room, self._token_limit = (
-                None,
-                sys.maxsize,
-            )  # what was given up before may now be affordable
+            # What was given up before may now be affordable.
+            self._room, self._token_limit = None, sys.maxsize
         else:
             return False
         return True

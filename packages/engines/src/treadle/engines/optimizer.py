@@ -115,9 +115,8 @@ class Optimizer:
         if name in self._gradients:
             self._gradients[name] += gradient
         elif gradient.is_cpu:
-            if (
-                not self._buffers
-            ):  # all at once and for good: made among the activations, they fragment the heap
+            # Made at once and for good, since among the activations they would fragment the heap.
+            if not self._buffers:
                 sizes = [master.numel() for master in self.masters.values()]
                 self._buffers = dict(zip(self.masters, torch.empty(sum(sizes)).split(sizes), strict=True))
             self._gradients[name] = self._buffers[name].view_as(gradient).copy_(gradient)

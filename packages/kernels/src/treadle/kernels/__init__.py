@@ -2,7 +2,7 @@
 
 from treadle.kernels.attention import Segments, attention
 from treadle.kernels.head import Head, TokenStats, VocabSplit, head_loss, token_stats
-from treadle.kernels.layers import rms_norm, swiglu
+from treadle.kernels.layers import rms_norm, rotary, swiglu
 from treadle.kernels.linear import FrozenLinear
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "attention",
     "head_loss",
     "rms_norm",
+    "rotary",
     "swiglu",
     "token_stats",
 ]

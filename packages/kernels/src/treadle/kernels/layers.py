@@ -33,6 +33,30 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return _run("swiglu_", (gate, up), 1)[0]
 
 
+def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """The rotary embedding: `x * cos + (-x2, x1) * sin`, where `x1` and `x2` are the halves of a head.
+
+    Args:
+        x: `[..., heads, size]`.
+        cos, sin: `[..., size]`.
+    """
+    fits = cos.shape == sin.shape == (*x.shape[:-2], x.shape[-1]) and x.shape[-1] % 2 == 0
+    constant = not (cos.requires_grad or sin.requires_grad)
+    if not (fits and constant and _suits_extension(x, cos) and _suits_extension(x, sin)):
+        low, high = x.chunk(2, -1)
+        return x * cos.unsqueeze(-2) + torch.cat([-high, low], -1) * sin.unsqueeze(-2)
+    return _Rotary.apply(x, cos, sin) if torch.is_grad_enabled() else _rotate(x, cos, sin, transpose=False)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, *, transpose: bool) -> Tensor:
+    x, cos, sin = x.contiguous(), cos.contiguous(), sin.contiguous()
+    y, (heads, size) = torch.empty_like(x), x.shape[-2:]
+    function = getattr(native.extension(), "rotate_" + _TYPE_NAMES[x.dtype])
+    addresses = x.data_ptr(), cos.data_ptr(), sin.data_ptr(), y.data_ptr()
+    function(*addresses, transpose, cos.numel() // size, heads, size, torch.get_num_threads())
+    return y
+
+
 def _suits_extension(a: Tensor, b: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()  # the compiler fuses the plain form itself
@@ -101,3 +125,16 @@ class _Swiglu(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
         return tuple(_run("swiglu_backward_", (*ctx.saved_tensors, grad), 2))
+
+
+class _Rotary(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _rotate(x, cos, sin, transpose=False)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _rotate(grad, cos, sin, transpose=True), None, None

@@ -65,9 +65,7 @@ class _OneDnn:
 
     def load(self, weight: Tensor, bias: Tensor | None) -> None:
         plain = weight.to("cpu", self.dtype).contiguous()
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(
-            plain, 32
-        )  # the rows that the layout suits best
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(plain, 32)  # laid out for 32 rows
         self.bias = None if bias is None else bias.to("cpu", self.dtype, copy=True).contiguous()
 
     def apply(self, x: Tensor) -> Tensor:

@@ -1,8 +1,6 @@
 """Places engines and the sampler, and gives handles whose methods are awaited."""
 
 import asyncio
-import ctypes
-import platform
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Literal
@@ -11,6 +9,7 @@ from treadle.engines import Engine, EngineOptions, models
 from treadle.protocol import DataProto, Loss, Metrics, SameProcess, on_compute_thread
 from treadle.rollout import NativeSampler, Sampler
 from treadle.trainer.config import Config
+from treadle.trainer.heap import tune_heap
 from treadle.trainer.metrics import StepMetrics
 
 Role = Literal["actor", "critic", "reference"]
@@ -67,7 +66,7 @@ class LocalCluster:
         self.device = models.default_device()
         self.dtype = models.compute_dtype(config.model.dtype, self.device)
         if self.device.type == "cpu":
-            _keep_freed_memory()
+            tune_heap()
 
     async def engine(
         self, role: Role, options: EngineOptions, rate: Callable[[], float | None]
@@ -88,11 +87,3 @@ class LocalCluster:
         return await on_compute_thread(
             NativeSampler, config.model, config.rollout, longest=longest, device=self.device
         )
-
-
-def _keep_freed_memory() -> None:
-    """glibc returns large blocks to the kernel at once, so each new tensor would fault its pages in."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for parameter, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
-            ctypes.CDLL(None).mallopt(parameter, value)

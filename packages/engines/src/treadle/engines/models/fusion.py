@@ -1,11 +1,18 @@
-"""Runs the norms and gated layers that most families copy from Llama through fused kernels."""
+"""Runs the norm, gated layer and rotation that most families copy from Llama through fused kernels."""
 
+import functools
+import inspect
 import types
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from treadle.kernels import rms_norm, swiglu
+from treadle.kernels import rms_norm, rotary, swiglu
+
+_ROTATE = "apply_rotary_pos_emb"
 
 
 def fuse_layers(model: nn.Module) -> None:
@@ -20,6 +27,45 @@ def fuse_layers(model: nn.Module) -> None:
             module.forward = types.MethodType(_gated, module)
 
 
+def fuse_rotations(model: nn.Module) -> None:
+    """The rotation is a global of the family's file, so each attention gets its code with other globals.
+
+    It does without the decorators, which only rename the argument for a cache that packing does not use.
+    """
+    for module in model.modules():
+        code = inspect.unwrap(type(module).forward)
+        if _ROTATE in getattr(getattr(code, "__code__", None), "co_names", ()) and (
+            fused := _with_fused_rotation(code)
+        ):
+            module.forward = types.MethodType(fused, module)
+
+
+@functools.cache
+def _with_fused_rotation(forward: Any) -> Callable[..., Any] | None:
+    original = forward.__globals__.get(_ROTATE)
+    q, k, cos, sin = torch.arange(96.0).cos().view(4, 1, 3, 1, 8)
+    example = (q, k, cos[:, 0], sin[:, 0])
+    try:
+        torch.testing.assert_close(_rotate(None, *example), original(*example))
+    except Exception:  # it rotates in another way, or takes other arguments
+        return None
+    names = forward.__globals__ | {_ROTATE: functools.partial(_rotate, original)}
+    fused = types.FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
+    fused.__kwdefaults__ = forward.__kwdefaults__
+    return fused
+
+
+def _rotate(original: Any, *args: Tensor, **kwargs: Any) -> Any:
+    if kwargs or len(args) != 4:
+        return original(*args, **kwargs)
+    q, k, cos, sin = args  # [batch, heads, tokens, size], and the angles without heads
+    if cos.dtype != q.dtype or cos.shape != (q.shape[0], *q.shape[2:]) or k.shape[2:] != q.shape[2:]:
+        return original(*args)
+    return rotary(q.transpose(1, 2), cos, sin).transpose(1, 2), rotary(k.transpose(1, 2), cos, sin).transpose(
+        1, 2
+    )
+
+
 def _copies(module: nn.Module, original: type[nn.Module]) -> bool:
     ours, theirs = getattr(type(module).forward, "__code__", None), original.forward.__code__
     return all(
@@ -32,4 +78,12 @@ def _norm(self: Any, hidden_states: Tensor) -> Tensor:
 
 
 def _gated(self: Any, x: Tensor) -> Tensor:
-    return self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))
+    def finish(gate: Tensor, up: Tensor) -> Tensor:
+        return self.down_proj(swiglu(gate, up))
+
+    if not torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return finish(self.gate_proj(x), self.up_proj(x))
+    # The product is a fifth of what a block saves. Recomputing it stops short of the matrix product.
+    return checkpoint(
+        finish, self.gate_proj(x), self.up_proj(x), use_reentrant=False, preserve_rng_state=False
+    )

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 import transformers
 
-from treadle.engines.models.attention import plug_in_attention
+from treadle.engines.models.attention import packs, plug_in_attention
 from treadle.engines.models.device import compute_dtype
-from treadle.engines.models.fusion import fuse_layers
+from treadle.engines.models.fusion import fuse_layers, fuse_rotations
 from treadle.engines.models.probing import is_causal
 from treadle.protocol import UserError, option
 
@@ -91,6 +91,8 @@ def load_model(options: ModelOptions, device: torch.device) -> PreTrainedModel:
         raise UserError(f"model.path: the tokens of {options.path} see later ones, so it is no causal model.")
     plug_in_attention(model)
     fuse_layers(model)
+    if packs(model) and device.type == "cpu" and not options.compile:  # the compiler fuses them itself
+        fuse_rotations(model)
     return model
 
 
@@ -119,9 +121,7 @@ def _override(config: PreTrainedConfig, values: dict[str, Any], key: str) -> Non
         if not hasattr(config, name):
             raise UserError(f"{key}.{name}: the model's config has no such setting.")
         old = getattr(config, name)
-        if (
-            name.startswith("rope_") and isinstance(value, dict) and "type" in value
-        ):  # as model cards write it
+        if name.startswith("rope_") and isinstance(value, dict) and "type" in value:  # as in model cards
             value = {"rope_type": value["type"], **value}
         if isinstance(value, dict) and isinstance(old, transformers.PreTrainedConfig):
             _override(old, value, f"{key}.{name}")

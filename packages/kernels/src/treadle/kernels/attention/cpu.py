@@ -27,9 +27,7 @@ def backward(
     out, lse = results
     rows, kv_heads, _ = k.shape
     threads = torch.get_num_threads()
-    parts = min(
-        threads // math.gcd(threads, kv_heads), MAX_PARTS
-    )  # so that the threads share the work evenly
+    parts = min(threads // math.gcd(threads, kv_heads), MAX_PARTS)  # an even share for each thread
     grad, dq = grad.contiguous(), q.new_empty(q.shape)
     dk, dv = (x.new_zeros(rows, parts * kv_heads, x.shape[2], dtype=torch.float32) for x in (k, v))
     _problem(q, k, v, out, lse, segments, scoring).backward(*map(_layout, (grad, dq, dk, dv)), parts)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import mmap
 from collections.abc import Sequence
@@ -68,4 +69,6 @@ def _empty(slots: int, like: Tensor) -> Tensor:
     if not like.is_cpu:
         return like.new_empty(slots, *like.shape[1:])
     memory = mmap.mmap(-1, slots * like[0].nbytes, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # where there are huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)  # a job's slots are scattered, so each would miss the TLB
     return torch.frombuffer(memory, dtype=like.dtype).view(slots, *like.shape[1:])

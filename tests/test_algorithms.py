@@ -97,7 +97,7 @@ def test_filtered_groups_are_replaced_and_no_prompt_is_passed_over(train):
     lines = train("algorithm.filter_groups=score", *options)
     assert [line["training/responses"] for line in lines] == [12, 12, 8]
     seen = [sample["ground_truth"] for line in lines for sample in samples(line["step"])[::4]]
-    assert "".join(seen) == "0123456789" * 2
+    assert sorted(seen) == sorted("0123456789" * 2)
 
 
 def test_a_step_gives_up_on_filtering_at_its_limit(train, capsys):

@@ -112,7 +112,7 @@ def test_a_signal_ends_the_run_and_what_its_reward_started(task, stop):
             time.sleep(0.1)
         child = psutil.Process(int(Path("pid").readlink().name))
         run.send_signal(stop)
-        assert run.communicate()[1] == "Interrupted. The same command resumes from the last checkpoint.\n"
+        assert run.communicate()[1] == f"Saved and stopped: {stop.name}. The same command resumes.\n"
     assert run.returncode == 128 + stop
     assert not child.is_running() or child.status() == psutil.STATUS_ZOMBIE
 

@@ -138,8 +138,9 @@ class Engine:
         """Writes the trained weights and the optimizer's state as a distributed checkpoint."""
         self.backend.save(path)
 
-    def load(self, path: Path) -> None:
-        self.backend.load(path)
+    def load(self, path: Path, *, optimizer: bool = True) -> None:
+        """Takes the weights that `save` wrote, and with `optimizer` that state too."""
+        self.backend.load(path, optimizer=optimizer)
 
     def to(self, device: torch.device, *, model: bool = True, optimizer: bool = True) -> None:
         """Parks the model or the optimizer's state elsewhere. Move them back to `self.device` to compute."""

@@ -71,12 +71,12 @@ class FsdpBackend:
                 parameter.data = data
 
     def save(self, path: Path) -> None:
-        self._checkpoint("save", path)
+        self._checkpoint("save", path, optimizer=True)
 
-    def load(self, path: Path) -> None:
+    def load(self, path: Path, *, optimizer: bool) -> None:
         if self.memory.optimizer_device is None:  # whether it fits the device is not decided yet
             self.to(torch.device("cpu"), model=False, optimizer=True)
-        self._checkpoint("load", path)
+        self._checkpoint("load", path, optimizer=optimizer)
         if self.optimizer:
             self.optimizer.refresh_model()
 
@@ -86,12 +86,15 @@ class FsdpBackend:
         if optimizer and self.optimizer:
             self.optimizer.to(device)
 
-    def _checkpoint(self, action: str, path: Path) -> None:
+    def _checkpoint(self, action: str, path: Path, *, optimizer: bool) -> None:
         import torch.distributed.checkpoint as dcp  # slow to import
 
-        if self.optimizer is None:
-            raise ValueError("an engine without an optimizer has nothing to save or load")
-        state: dict[str, Any] = {"weights": self.optimizer.masters, "optimizer": self.optimizer.state()}
+        own = {name: parameter.detach() for name, parameter in self.network.named_parameters()}
+        state: dict[str, Any] = {"weights": self.optimizer.masters if self.optimizer else own}
+        if optimizer:
+            if self.optimizer is None:
+                raise ValueError(f"this engine has no optimizer to {action}")
+            state["optimizer"] = self.optimizer.state()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
             try:

@@ -15,6 +15,7 @@ from treadle.trainer.config import (
 )
 from treadle.trainer.objective import AlgorithmOptions, CorrectionOptions, Objective, check_objective
 from treadle.trainer.run import Run, open_run
+from treadle.trainer.stopping import Stopped
 
 __all__ = [
     "ActorOptions",
@@ -29,6 +30,7 @@ __all__ = [
     "RolloutOptions",
     "Run",
     "RunOptions",
+    "Stopped",
     "ValidationOptions",
     "check_objective",
     "load_config",

@@ -50,8 +50,8 @@ class EngineHandle:
     async def save(self, path: Path) -> None:
         await on_compute_thread(self._engine.save, path)
 
-    async def load(self, path: Path) -> None:
-        await on_compute_thread(self._engine.load, path)
+    async def load(self, path: Path, *, optimizer: bool) -> None:
+        await on_compute_thread(self._engine.load, path, optimizer=optimizer)
 
     async def export(self, path: Path) -> None:
         await on_compute_thread(self._engine.export, path)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from treadle.protocol import UserError
 from treadle.trainer.config import as_yaml, describe_keys, load_config
+from treadle.trainer.stopping import Stopped
 
 C = TypeVar("C")
 
@@ -40,6 +41,9 @@ def run_command(
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
+    except Stopped as stop:
+        print(f"Saved and stopped: {stop}. The same command resumes.", file=sys.stderr)
+        sys.exit(stop.status)
     except (KeyboardInterrupt, asyncio.CancelledError) as stop:
         print("Interrupted. The same command resumes from the last checkpoint.", file=sys.stderr)
         sys.exit(128 + (signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM))
@@ -48,5 +52,8 @@ def run_command(
 async def _until_terminated(work: Coroutine[Any, Any, None]) -> None:
     """SIGTERM unwinds it as Ctrl-C does, which ends the workers and restores the terminal."""
     task = asyncio.create_task(work)
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-    await task
+    before = signal.signal(signal.SIGTERM, lambda *_: task.get_loop().call_soon_threadsafe(task.cancel))
+    try:
+        await task
+    finally:
+        signal.signal(signal.SIGTERM, before)

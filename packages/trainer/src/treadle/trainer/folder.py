@@ -76,6 +76,12 @@ def replacing(path: Path) -> Iterator[Path]:
             remove(path)
         draft.replace(path)
         _sync(path.parent)
+    except OSError as error:
+        free = shutil.disk_usage(path.parent).free // 2**20 if path.parent.exists() else 0
+        raise UserError(
+            f"run.dir: cannot write {path}, on a disk with {free:,} MiB free. "
+            f"What was saved before is intact.\n{error}"
+        ) from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

@@ -37,13 +37,16 @@ class StepMetrics:
         return {name: sum(found) / (1 if name in summed else len(found)) for name, found in values.items()}
 
 
-def training_metrics(episodes: Sequence[Episode], trained: int, seconds: float) -> Metrics:
+def training_metrics(episodes: Sequence[Episode], trained: int, version: int, seconds: float) -> Metrics:
+    """`version` is that of the weights which the step began with."""
+    oldest = [next((v for v in episode.transcript.versions if v >= 0), version) for episode in episodes]
     responses = [len(episode.transcript.response) for episode in episodes]
     prompts = [len(episode.prompt.tokens) for episode in episodes]
     figures = _figures(episodes)
     return {
         **spread("critic/score", figures.pop("score", [])),
         **{f"reward/{name}/mean": statistics.fmean(values) for name, values in figures.items()},
+        **spread("training/staleness", [version - first for first in oldest]),
         "training/responses": trained,
         "reward/failures": sum(episode.score is None for episode in episodes),
         **spread("response_length", responses),

@@ -1,98 +1,75 @@
 """`Run`: everything around an app's loop, from the checks at the start to the final model."""
 
+import asyncio
 import contextlib
+import statistics
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Any, Protocol
 
 import transformers
 
 from treadle.engines import EngineOptions, TrainOptions
-from treadle.protocol import DataProto, UserError
+from treadle.protocol import DataProto
 from treadle.rollout import RewardPool
-from treadle.trainer.checkpoints import Checkpoints
+from treadle.trainer.checkpoints import Checkpoints, Stateful
 from treadle.trainer.cluster import EngineHandle, LocalCluster, Role
 from treadle.trainer.config import Config, Needs, as_plain, as_yaml
-from treadle.trainer.data import Inputs, read_inputs
+from treadle.trainer.data import read_inputs
 from treadle.trainer.episodes import Episode, Episodes
 from treadle.trainer.folder import RunFolder, replacing
 from treadle.trainer.metrics import StepMetrics, training_metrics, validation_metrics
 from treadle.trainer.progress import Display
 from treadle.trainer.scoring import Scorer
+from treadle.trainer.stopping import StopRequest
 from treadle.trainer.stream import Stream
 
 
 @contextlib.asynccontextmanager
 async def open_run(config: Config, needs: Needs) -> AsyncIterator["Run"]:
     """Checks the folder, the reward and every row of the data. No weights have loaded when it yields."""
-    folder = RunFolder(config.run.dir)
     transformers.logging.disable_progress_bar()
-    async with RewardPool(config.reward) as rewards:
-        with Display() as display:
-            inputs = read_inputs(
-                config, needs.columns, display.say, needs_answer="ground_truth" in rewards.required
-            )
-            with folder.locked():
-                yield Run(config, needs, inputs, Scorer(rewards, display.warn), folder, display)
-
-
-class Stateful(Protocol):
-    def state(self) -> dict[str, Any]: ...
-
-    def restore(self, state: dict[str, Any]) -> None: ...
+    async with RewardPool(config.reward) as rewards, contextlib.AsyncExitStack() as cleanup:
+        yield Run(config, needs, rewards, cleanup)
 
 
 class Run:
     """Make the engines with `engine`, then train on each of `batches`."""
 
     def __init__(
-        self,
-        config: Config,
-        needs: Needs,
-        inputs: Inputs,
-        scorer: Scorer,
-        folder: RunFolder,
-        display: Display,
+        self, config: Config, needs: Needs, rewards: RewardPool, cleanup: contextlib.AsyncExitStack
     ) -> None:
         self._config = config
         self._needs = needs
-        self._inputs = inputs
-        self._scorer = scorer
-        self._folder = folder
-        self._display = display
+        self._cleanup = cleanup
+        minutes = config.run.max_minutes
+        self._deadline = asyncio.get_running_loop().time() + 60 * minutes if minutes else None
+        self._folder = RunFolder(config.run.dir)
+        self._display = cleanup.enter_context(Display())
+        self._scorer = Scorer(rewards, self._display.warn)
+        needs_answer = "ground_truth" in rewards.required
+        self._inputs = read_inputs(config, needs.columns, self._display.say, needs_answer=needs_answer)
+        cleanup.enter_context(self._folder.locked())
+        self._checkpoints = Checkpoints(config.run, as_plain(config), self._inputs.train.fingerprint())
         self._metrics = StepMetrics()
         self._cluster = LocalCluster(config, self._metrics)
-        self._trained: dict[str, EngineHandle] = {}
-        self._checkpoints = Checkpoints(folder.path / "checkpoints", config.run.keep_checkpoints)
-        self._identity = {"config": as_plain(config), "prompts": inputs.train.fingerprint()}
-        self._resumed = self._checkpoints.latest()
-        if self._resumed:
-            self._resumed.check_continues(**self._identity)
-        elif (folder.path / "model").exists():
-            raise UserError(
-                f"run.dir: {folder.path} holds a finished run with no checkpoint. Set another run.dir."
-            )
-        self.step = self._resumed.state["step"] if self._resumed else 0
+        self.step = self._checkpoints.step
         self._planned_steps = 0  # the span of the learning rate's schedule
-        self._kept: dict[str, Stateful] = {}
 
     async def engine(self, role: Role, options: EngineOptions) -> EngineHandle:
         """An engine from `model`. One that trains is checkpointed, and resumes; a frozen one never moves."""
-        if not isinstance(options, TrainOptions):
-            return await self._cluster.engine(role, options, lambda: None)
-        engine = await self._cluster.engine(
-            role, options, lambda: options.lr_at(self.step, self._planned_steps)
-        )
-        self._trained[role] = engine
-        if self._resumed:
-            await self._resumed.load(role, engine)
+
+        def rate() -> float | None:
+            return (
+                options.lr_at(self.step, self._planned_steps) if isinstance(options, TrainOptions) else None
+            )
+
+        engine = await self._cluster.engine(role, options, rate)
+        await self._checkpoints.add_engine(role, engine, trains=isinstance(options, TrainOptions))
         return engine
 
     def keep(self, name: str, part: Stateful) -> None:
         """Puts the JSON state of `part` in each checkpoint, and restores it now if the run resumes."""
-        self._kept[name] = part
-        if self._resumed:
-            part.restore(self._resumed.state["parts"][name])
+        self._checkpoints.add_part(name, part)
 
     @property
     def seed(self) -> int:
@@ -106,65 +83,73 @@ class Run:
         """The scored responses of each step.
 
         After each one it gives `actor`'s weights to the sampler, validates, writes the metrics and
-        saves. After the last it exports `actor`.
+        saves. After the last it exports `actor`. If it is asked to stop, it saves and raises `Stopped`.
         """
-        options = self._config.run
-        sampler = await self._cluster.sampler(self._inputs.longest)
-        for engine in reversed(self._trained.values()):
-            await engine.place_optimizer()
-        player = Episodes(sampler, self._scorer, self._inputs.tokenizer)
+        player = Episodes(
+            await self._cluster.sampler(self._inputs.longest), self._scorer, self._inputs.tokenizer
+        )
         stream = Stream(self._config, self._needs, self._inputs.train, player)
+        self._cleanup.push_async_callback(stream.close)
         from_the_start = stream.last_step(0)
         self.keep("stream", stream)
         total = stream.last_step(self.step)
         # They differ only after a resume, if groups were filtered out or keys have changed.
         self._planned_steps = max(from_the_start, total)
-        await self._begin(total, stream, actor, player)
+        await self._begin(total, actor, player)
 
-        while self.step < total:
-            self.step += 1
+        stop = self._cleanup.enter_context(StopRequest(self._deadline))
+        while self.step < total and not stop.reason.done():
             start = time.perf_counter()
             with self._metrics.timing("gen"):
-                batch, episodes = await stream.next()
+                if (taken := await stop.unless_asked(stream.next(self.step + 1))) is None:
+                    break
+            batch, episodes = taken
+            self.step += 1
             total = stream.last_step(self.step)
             if len(batch):
                 yield batch
-            await stream.publish(actor, self.step)
-            self.log(training_metrics(episodes, len(batch), time.perf_counter() - start))
+            await actor.send_to(player.sampler, self.step)
+            self.log(training_metrics(episodes, len(batch), self.step - 1, time.perf_counter() - start))
             self.log({"training/epoch": stream.epoch})
-            if options.samples_per_step:
-                self._write_samples("train", episodes[: options.samples_per_step])
-            if self._due(options.eval_every, total):
-                await self._validate(player)
-            self._write_metrics(total)
-            if self._due(options.save_every, total):
-                parts = {name: part.state() for name, part in self._kept.items()}
-                await self._checkpoints.save(self.step, self._trained, {"parts": parts, **self._identity})
+            await self._end_step(episodes, total, player)
+
+        await stream.close()
+        await self._checkpoints.save(self.step)
+        if self.step < total:
+            raise stop.reason.result()
         await self._export(actor)
 
-    async def _begin(self, total: int, stream: Stream, actor: EngineHandle, player: Episodes) -> None:
-        self._folder.begin(as_yaml(self._config), self.step if self._resumed else None)
-        dtype = str(self._cluster.dtype).removeprefix("torch.")
-        self._display.say(
-            f"Training {self._config.model.path} on {self._cluster.device} in {dtype}, for {total} steps."
-        )
-        await stream.publish(actor, self.step)
+    async def _begin(self, total: int, actor: EngineHandle, player: Episodes) -> None:
+        resumed = self._checkpoints.resumed
+        for engine in reversed(self._checkpoints.trained.values()):
+            await engine.place_optimizer()
+        self._folder.begin(as_yaml(self._config), self.step if resumed else None)
+        where = f"{self._cluster.device} in {str(self._cluster.dtype).removeprefix('torch.')}"
+        self._display.say(f"Training {self._config.model.path} on {where}, for {total} steps.")
+        await actor.send_to(player.sampler, self.step)
         self._metrics.take()
         self.log(self._inputs.dropped)
-        if self._resumed:
-            self._display.say(f"Resumed from {self._resumed.path}.")
+        if resumed:
+            self._display.say(f"Resumed from {resumed.path}.")
             if self.step >= total:
                 self._display.say("It has no steps left: raise run.steps to go on, or set another run.dir.")
         elif self._inputs.val:
             await self._validate(player)
             self._write_metrics(total)
 
-    def _due(self, every: int, total: int) -> bool:
-        return self.step == total or (every > 0 and self.step % every == 0)
+    async def _end_step(self, episodes: Sequence[Episode], total: int, player: Episodes) -> None:
+        options, score = self._config.run, None
+        if options.samples_per_step:
+            self._write_samples("train", episodes[: options.samples_per_step])
+        if self._inputs.val and (
+            self.step == total or (options.eval_every and self.step % options.eval_every == 0)
+        ):
+            score = await self._validate(player)
+        self._write_metrics(total)
+        await self._checkpoints.save_if_due(self.step, score)
 
-    async def _validate(self, player: Episodes) -> None:
-        if not self._inputs.val:
-            return
+    async def _validate(self, player: Episodes) -> float | None:
+        """Returns the mean score of all responses that have one."""
         config, prompts = self._config, dict(enumerate(self._inputs.val))
         with self._metrics.timing("testing"):
             seed = ("validation", config.run.seed)
@@ -172,6 +157,8 @@ class Run:
         self._scorer.end_round(training=False)
         self.log(validation_metrics(episodes, config.validation.n))
         self._write_samples("val", episodes)
+        scores = [episode.score["score"] for episode in episodes if episode.score]
+        return statistics.fmean(scores) if scores else None
 
     def _write_metrics(self, total: int) -> None:
         metrics = self._metrics.take()
@@ -179,9 +166,8 @@ class Run:
         self._display.step(self.step, total, metrics)
 
     def _write_samples(self, split: str, episodes: Sequence[Episode]) -> None:
-        self._folder.write_samples(
-            split, self.step, (episode.as_sample(self._inputs.tokenizer) for episode in episodes)
-        )
+        samples = (episode.as_sample(self._inputs.tokenizer) for episode in episodes)
+        self._folder.write_samples(split, self.step, samples)
 
     async def _export(self, actor: EngineHandle) -> None:
         with replacing(self._folder.path / "model") as draft:

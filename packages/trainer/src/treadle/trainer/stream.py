@@ -1,7 +1,9 @@
 """`Stream` turns prompts into scored groups. It is the only scheduler."""
 
+import asyncio
 import math
-from dataclasses import replace
+import sys
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,16 +11,22 @@ import torch
 from treadle import algos
 from treadle.protocol import DataProto
 from treadle.trainer.batching import as_batch
-from treadle.trainer.cluster import EngineHandle
 from treadle.trainer.config import Config, Needs
 from treadle.trainer.data import PromptOrder
 from treadle.trainer.episodes import Episode, Episodes
 
 
-class Stream:
-    """A step's episodes all come from the latest weights, in the order of their prompts.
+@dataclass(frozen=True)
+class _Group:
+    episodes: asyncio.Task[list[Episode]]  # the sampled ones, then the greedy one if it is needed
+    deadline: int  # the last step that may train on it
 
-    A group's id is the number of its prompt's draw.
+
+class Stream:
+    """Keeps the groups of `1 + max_staleness` steps in flight, and takes the oldest that are ready.
+
+    A group's id is the number of its prompt's draw. At staleness 0 groups start in rounds, so that
+    nothing depends on which ends first.
     """
 
     def __init__(self, config: Config, needs: Needs, order: PromptOrder, episodes: Episodes) -> None:
@@ -26,9 +34,11 @@ class Stream:
         self._needs = needs
         self._order = order
         self._episodes = replace(episodes, required=(*needs.reward_parts, *filter(None, [needs.filter_by])))
-        epochs = config.data.epochs or (math.inf if config.run.steps else 1)
-        self._end = epochs * len(order)
-        self._drawn = 0
+        self._size = config.run.prompts_per_step
+        self._staleness = config.rollout.max_staleness
+        self._end = (config.data.epochs or (math.inf if config.run.steps else 1)) * len(order)
+        self._flying: dict[int, _Group] = {}  # oldest first
+        self.restore({"drawn": 0, "untrained": []})
 
     @property
     def epoch(self) -> int:
@@ -36,51 +46,85 @@ class Stream:
         return max(self._drawn - 1, 0) // len(self._order)
 
     def last_step(self, step: int) -> int:
-        """When the run ends, if from `step` on no group is filtered out."""
-        left = max(self._end - self._drawn, 0) / self._config.run.prompts_per_step
-        return math.ceil(min(self._config.run.steps or math.inf, step + left))
+        """When the run ends, if after `step` no group is filtered out."""
+        left = max(self._end - self._drawn, 0) + len(self._flying) + len(self._again)
+        return math.ceil(min(self._config.run.steps or math.inf, step + left / self._size))
 
-    async def next(self) -> tuple[DataProto, list[Episode]]:
-        """The batch to train on, and all episodes of the prompts that it used up."""
-        wanted, first = self._config.run.prompts_per_step, self._drawn
-        end = min(first + wanted * (self._needs.filter_rounds if self._needs.filter_by else 1), self._end)
-        played: list[Episode] = []
-        greedy: list[Episode] = []
-        kept: list[int] = []
-        while len(kept) < wanted and self._drawn < end:
-            # As many as the share that was kept so far suggests, since each round waits for its slowest.
-            count = math.ceil((wanted - len(kept)) * (self._drawn - first + 1) / (len(kept) + 1))
-            draws = range(self._drawn, int(min(self._drawn + count, end)))
-            sampled, baselines = await self._play(draws)
-            played, greedy, self._drawn = played + sampled, greedy + baselines, draws.stop
-            kept += _varied_groups(sampled, self._needs.filter_by) if self._needs.filter_by else draws
+    async def next(self, step: int) -> tuple[DataProto, list[Episode]]:
+        """The batch for `step`, and all episodes that it used up. The sampler has the step's weights."""
+        filtered: list[list[Episode]] = []
+        while True:
+            filtered += self._remove_uniform()
+            self._start(step, len(filtered))
+            ready = [draw for draw, group in self._flying.items() if group.episodes.done()][: self._size]
+            running = [group.episodes for group in self._flying.values() if not group.episodes.done()]
+            if not running or (len(ready) == self._size and self._leaves_time(step, set(ready))):
+                break
+            until = asyncio.FIRST_COMPLETED if self._staleness else asyncio.FIRST_EXCEPTION
+            for task in (await asyncio.wait(running, return_when=until))[0]:
+                task.result()
+        groups = [self._flying.pop(draw).episodes.result() for draw in ready]
         self._episodes.scorer.end_round(training=True)
-        if len(kept) > wanted:  # the prompts of the surplus come again, for the next weights
-            kept, self._drawn = kept[:wanted], kept[wanted]
-        chosen = set(kept)
-        batch = as_batch([episode for episode in played if episode.group in chosen], greedy, self._needs)
-        return batch, [episode for episode in played if episode.group < self._drawn]
+        if not self._staleness:  # the prompts of a surplus come again, for the next weights
+            self._again, self._flying = sorted([*self._flying, *self._again]), {}
+        self._state = {"drawn": self._drawn, "untrained": sorted([*self._flying, *self._again])}
 
-    async def publish(self, actor: EngineHandle, version: int) -> None:
-        await actor.send_to(self._episodes.sampler, version)
+        n = self._config.rollout.n
+        greedy = [episode for group in groups for episode in group[n:]]
+        batch = as_batch([episode for group in groups for episode in group[:n]], greedy, self._needs)
+        return batch, [episode for group in groups + filtered for episode in group[:n]]
 
     def state(self) -> dict[str, Any]:
-        return {"drawn": self._drawn}
+        """As of the last batch: the position in the data, and the untrained prompts before it."""
+        return self._state
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._drawn = state["drawn"]
+        self._state = state
+        self._drawn: int = state["drawn"]
+        self._again: list[int] = list(state["untrained"])
 
-    async def _play(self, draws: range) -> tuple[list[Episode], list[Episode]]:
-        """The sampled episodes, and if they are needed the greedy ones."""
+    async def close(self) -> None:
+        tasks = [group.episodes for group in self._flying.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _start(self, step: int, filtered: int) -> None:
+        steps = min(1 + self._staleness, (self._config.run.steps or sys.maxsize) - step + 1)
+        flying = len(self._flying)
+        count = steps * self._size - flying
+        if (
+            not self._staleness
+        ):  # each round waits for its slowest, so allow for the share that is filtered out
+            count = math.ceil(count * (flying + filtered + 1) / (flying + 1))
+        count = min(count, (self._needs.filter_rounds + self._staleness) * self._size - filtered - flying)
+
         rollout = self._config.rollout
         samplings = [rollout] * rollout.n + [replace(rollout, temperature=0)] * self._needs.greedy_scores
-        prompts = {draw: self._order[draw] for draw in draws}
-        episodes = await self._episodes.play(prompts, samplings, self._config.run.seed)
-        sampled = [episode for index, episode in enumerate(episodes) if index % len(samplings) < rollout.n]
-        return sampled, episodes[rollout.n :: len(samplings)] if self._needs.greedy_scores else []
+        for _ in range(count):
+            if self._again:
+                draw = self._again.pop(0)
+            elif self._drawn < self._end:
+                draw, self._drawn = self._drawn, self._drawn + 1
+            else:
+                return
+            playing = self._episodes.play({draw: self._order[draw]}, samplings, self._config.run.seed)
+            self._flying[draw] = _Group(asyncio.create_task(playing), step + self._staleness)
 
+    def _leaves_time(self, step: int, taken: set[int]) -> bool:
+        """Whether the later steps can still train on every other group by its deadline."""
+        others = [group for draw, group in self._flying.items() if draw not in taken]
+        return all(step + 1 + place // self._size <= group.deadline for place, group in enumerate(others))
 
-def _varied_groups(episodes: list[Episode], entry: str) -> list[int]:
-    values = torch.tensor([episode.score[entry] for episode in episodes if episode.score])
-    groups = torch.tensor([episode.group for episode in episodes if episode.score], dtype=torch.long)
-    return groups[algos.group_filter(values, groups)].unique().tolist()
+    def _remove_uniform(self) -> list[list[Episode]]:
+        """Takes out the finished groups in which the entry to filter by is the same for all."""
+        if not (entry := self._needs.filter_by):
+            return []
+        done = {
+            draw: group.episodes.result() for draw, group in self._flying.items() if group.episodes.done()
+        }
+        sampled = [episode for episodes in done.values() for episode in episodes[: self._config.rollout.n]]
+        values = torch.tensor([episode.score[entry] for episode in sampled if episode.score])
+        groups = torch.tensor([episode.group for episode in sampled if episode.score], dtype=torch.long)
+        varied = set(groups[algos.group_filter(values, groups)].tolist())
+        return [self._flying.pop(draw).episodes.result() for draw in done if draw not in varied]

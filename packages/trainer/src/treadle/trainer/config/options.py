@@ -48,7 +48,9 @@ class RolloutOptions(NativeOptions, Sampling):
 
     backend: Literal["native"] = option(..., "What generates.")
     n: int = option(8, "The responses to each prompt.", ge=1)
-    max_staleness: Literal[0] = option(0, "How many updates old a response may be when it is trained on.")
+    max_staleness: int = option(
+        0, "How many steps old a response may be when it is trained on; above 0, steps overlap.", ge=0
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +102,15 @@ class RunOptions:
     prompts_per_step: int = option(4, "The prompts in a step.", ge=1)
     seed: int = option(0, "Fixes the order of the data and all sampling.", ge=0)
     save_every: int = option(20, "The steps between checkpoints; 0 saves only at the end.", ge=0)
+    save_minutes: float | None = option(
+        None, "Also save once this long has passed since the last save.", gt=0
+    )
     keep_checkpoints: int = option(2, "How many of the newest checkpoints are kept.", ge=1)
+    keep_best: bool = option(False, "Also save and keep the step with the best mean score on data.val.")
+    max_minutes: float | None = option(None, "After this long, save and exit with status 75.", gt=0)
+    start_from: Path | None = option(
+        None, "A checkpoint of the same model, whose weights a new run starts from.", path=True
+    )
     eval_every: int = option(
         20, "The steps between validations, beside those at the start and the end.", ge=0
     )
@@ -130,6 +140,7 @@ class Config:
             )
         if not self.data.val:
             refuse_unused(self, "validation", "without data.val")
+            refuse_unused(self, "run", "without data.val", "keep_best")
         elif self.validation.temperature == 0:
             refuse_unused(self, "validation", "at validation.temperature 0", "n", "top_p", "top_k")
 

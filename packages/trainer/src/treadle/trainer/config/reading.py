@@ -162,7 +162,11 @@ def _normalise(value: Any, key: Key, base: Path) -> Any:
     exists = not any(
         typing.get_origin(kind) is Callable for kind in typing.get_args(key.type)
     ) and os.path.exists(path)  # noqa: PTH110
-    return path + colon + name if key.type is Path or _PATH.search(place) or exists else value
+    return (
+        path + colon + name
+        if Path in (key.type, *typing.get_args(key.type)) or _PATH.search(place) or exists
+        else value
+    )
 
 
 def _explain(problems: Sequence[Any], keys: dict[str, Key]) -> Iterator[str]:

@@ -1,0 +1,63 @@
+"""Ends a run early, at a point where it can be saved."""
+
+import asyncio
+import signal
+import threading
+from collections.abc import Coroutine
+from typing import Any, Self, TypeVar
+
+R = TypeVar("R")
+
+OUT_OF_TIME = 75  # EX_TEMPFAIL, the exit status that asks to be run again
+
+
+class Stopped(Exception):
+    """The run is saved, and the same command goes on from there."""
+
+    def __init__(self, reason: str, status: int) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+class StopRequest:
+    """Inside `with`, the deadline or a first SIGINT or SIGTERM only sets `reason`. A second acts as usual.
+
+    Args:
+        deadline: on the event loop's clock.
+    """
+
+    def __init__(self, deadline: float | None) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.reason: asyncio.Future[Stopped] = self._loop.create_future()
+        self._handlers: dict[signal.Signals, Any] = {}
+        if deadline is not None:
+            self._loop.call_at(deadline, self._ask, Stopped("run.max_minutes is up", OUT_OF_TIME))
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._handlers = {
+                kind: signal.signal(kind, self._on_signal) for kind in (signal.SIGINT, signal.SIGTERM)
+            }
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._handlers:
+            signal.signal(*self._handlers.popitem())
+
+    async def unless_asked(self, work: Coroutine[Any, Any, R]) -> R | None:
+        """The result of `work`, or None if a stop was asked for first, which cancels it."""
+        task = asyncio.create_task(work)
+        try:
+            await asyncio.wait([task, self.reason], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            task.cancel()
+            await asyncio.wait([task])
+        return None if task.cancelled() else task.result()
+
+    def _on_signal(self, number: int, _: object) -> None:
+        self.__exit__()
+        self._loop.call_soon_threadsafe(self._ask, Stopped(signal.Signals(number).name, 128 + number))
+
+    def _ask(self, stop: Stopped) -> None:
+        if not self.reason.done():
+            self.reason.set_result(stop)

@@ -19,7 +19,7 @@ PROMPTS = 23
 
 @dataclass
 class Player:
-    seed: int
+    seed: int | None  # None makes the first group slow, and all others instant
     weights: SimpleNamespace
     required: tuple = ()
     scorer = SimpleNamespace(end_round=lambda **_: None)
@@ -27,7 +27,8 @@ class Player:
     async def play(self, prompts, samplings, _):
         ((draw, prompt),) = prompts.items()
         transcript = Transcript([5, 6], [False, True], [0.0, -1.0], [-1, self.weights.version])
-        for _ in range(random.Random(f"{self.seed} {draw}").choice([0, 1, 2, 5, 300])):
+        turns = random.Random(f"{self.seed} {draw}").choice([0, 1, 2, 5, 300])
+        for _ in range(1000 * (draw == 0) if self.seed is None else turns):
             await asyncio.sleep(0)
         scores = [{"score": float(sample * (draw % 3 > 0))} for sample in range(len(samplings))]
         return [Episode(draw, prompt, transcript, "", score, None) for score in scores]
@@ -74,8 +75,13 @@ def test_every_prompt_is_trained_once_and_never_past_the_bound(seed, staleness, 
     trained = [group for groups, _ in steps for group in groups]
     assert sorted(trained) == [draw for draw in range(2 * PROMPTS) if draw % 3 or not filtered]
     assert all(len(groups) == 3 for groups, _ in steps[: len(trained) // 3])
-    oldest = max(age for _, ages in steps for age in ages)
-    assert oldest <= staleness
-    if not stop_chance:
-        assert oldest == staleness
-        assert (trained == sorted(trained)) == (staleness == 0)  # quick groups overtake slow ones
+    assert max(age for _, ages in steps for age in ages) <= staleness
+    assert staleness or trained == sorted(trained)
+
+
+@pytest.mark.parametrize("staleness", [1, 4])
+def test_quick_groups_overtake_a_slow_one_until_it_reaches_the_bound(staleness):
+    steps = asyncio.run(run(None, staleness, filtered=False, stop_chance=0))
+    assert steps[0][0] == [1, 2, 3]
+    groups, ages = steps[staleness]
+    assert (groups[0], ages[0]) == (0, staleness)

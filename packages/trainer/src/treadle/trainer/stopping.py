@@ -47,8 +47,9 @@ class StopRequest:
     async def unless_asked(self, work: Coroutine[Any, Any, R]) -> R | None:
         """The result of `work`, or None if a stop was asked for first, which cancels it."""
         task = asyncio.create_task(work)
+        either: list[asyncio.Future[Any]] = [task, self.reason]
         try:
-            await asyncio.wait([task, self.reason], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         finally:
             task.cancel()
             await asyncio.wait([task])

@@ -38,7 +38,9 @@ class Stream:
         self._staleness = config.rollout.max_staleness
         self._end = (config.data.epochs or (math.inf if config.run.steps else 1)) * len(order)
         self._flying: dict[int, _Group] = {}  # oldest first
-        self.restore({"drawn": 0, "untrained": []})
+        self._drawn = 0
+        self._again: list[int] = []  # drawn before, and to be started first
+        self._state: dict[str, Any] = {"drawn": 0, "untrained": []}
 
     @property
     def epoch(self) -> int:
@@ -79,9 +81,7 @@ class Stream:
         return self._state
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._state = state
-        self._drawn: int = state["drawn"]
-        self._again: list[int] = list(state["untrained"])
+        self._state, self._drawn, self._again = state, state["drawn"], list(state["untrained"])
 
     async def close(self) -> None:
         tasks = [group.episodes for group in self._flying.values()]

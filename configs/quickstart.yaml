@@ -19,3 +19,4 @@ run:
   steps: 22
   prompts_per_step: 8
   eval_every: 11
+  save_every: 0

@@ -23,3 +23,4 @@ run:
   steps: 26
   prompts_per_step: 16
   eval_every: 13
+  save_every: 0

@@ -1,25 +1,31 @@
 """The types that cross treadle's packages: the batch, a loss, a request, and weights in transit."""
 
 from treadle.protocol.batch import DataProto
+from treadle.protocol.broadcast import Broadcast, listening_store
 from treadle.protocol.compute import on_compute_thread
-from treadle.protocol.errors import UserError
+from treadle.protocol.errors import SamplerLost, UserError
 from treadle.protocol.generation import Completion, Request, Sampling, StopReason
 from treadle.protocol.loss import Loss, Metrics
 from treadle.protocol.options import option
-from treadle.protocol.weights import SameProcess, Transport, Weights
+from treadle.protocol.weights import Bucket, SameProcess, Transport, Weights, buckets
 
 __all__ = [
+    "Broadcast",
+    "Bucket",
     "Completion",
     "DataProto",
     "Loss",
     "Metrics",
     "Request",
     "SameProcess",
+    "SamplerLost",
     "Sampling",
     "StopReason",
     "Transport",
     "UserError",
     "Weights",
+    "buckets",
+    "listening_store",
     "on_compute_thread",
     "option",
 ]

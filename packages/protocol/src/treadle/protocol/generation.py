@@ -34,6 +34,7 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     seed: int | None = None
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    affinity: str | None = None  # requests with the same one go to the replica that has their cache
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Weights on their way from an engine to a sampler."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol
@@ -9,6 +9,8 @@ from typing import Protocol
 from torch import Tensor
 
 Bucket = Mapping[str, Tensor]  # a layer's weight and bias are in the same one
+
+BUCKET_BYTES = 2**28
 
 
 class Transport(Protocol):
@@ -25,6 +27,20 @@ class Weights:
 
     shapes: Mapping[str, tuple[int, ...]]
     transport: Transport
+
+
+def buckets(tensors: Iterable[tuple[str, Tensor]], limit: int = BUCKET_BYTES) -> Iterator[Bucket]:
+    """Groups of at most `limit` bytes, or more if that keeps the tensors of one layer together."""
+    bucket: dict[str, Tensor] = {}
+    size, last_layer = 0, None
+    for name, tensor in tensors:
+        layer = name.rpartition(".")[0]
+        if bucket and size + tensor.nbytes > limit and layer != last_layer:
+            yield bucket
+            bucket, size = {}, 0
+        bucket[name], size, last_layer = tensor, size + tensor.nbytes, layer
+    if bucket:
+        yield bucket
 
 
 class SameProcess:

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from treadle.protocol import Completion, Request, Weights
+from treadle.protocol import Completion, Request, Transport, Weights
 
 
 class Sampler(Protocol):
@@ -13,6 +13,9 @@ class Sampler(Protocol):
 
     async def abort(self, request_id: str | None = None) -> list[str]:
         """Ends one request, or all, with what they have so far. Returns the ids that it stopped."""
+
+    async def inlet(self, *, near: bool) -> Transport:
+        """The way by which the next `load` takes its weights. `near` says that this process sends them."""
 
     async def load(self, weights: Weights, version: int) -> None:
         """Takes new weights and forgets what the old ones computed. Running requests go on."""

@@ -1,13 +1,14 @@
 """Places engines and the sampler, and gives handles whose methods are awaited."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Literal
 
 from treadle.engines import Engine, EngineOptions, models
-from treadle.protocol import DataProto, Loss, Metrics, SameProcess, on_compute_thread
-from treadle.rollout import NativeSampler, Sampler
+from treadle.protocol import DataProto, Loss, Metrics, on_compute_thread
+from treadle.rollout import Sampler, open_sampler
 from treadle.trainer.config import Config
 from treadle.trainer.heap import tune_heap
 from treadle.trainer.metrics import StepMetrics
@@ -39,7 +40,7 @@ class EngineHandle:
 
     async def send_to(self, sampler: Sampler, version: int) -> None:
         with self._metrics.timing("update_weights"):
-            weights = self._engine.manifest(SameProcess())
+            weights = self._engine.manifest(await sampler.inlet(near=True))
             await asyncio.gather(
                 on_compute_thread(self._engine.send, weights), sampler.load(weights, version)
             )
@@ -82,8 +83,9 @@ class LocalCluster:
         )
         return EngineHandle(role, engine, self._metrics, rate)
 
-    async def sampler(self, longest: int) -> Sampler:
+    async def sampler(self, longest: int, cleanup: contextlib.AsyncExitStack) -> Sampler:
         config = self._config
-        return await on_compute_thread(
-            NativeSampler, config.model, config.rollout, longest=longest, device=self.device
+        logs = config.run.dir / "logs"
+        return await cleanup.enter_async_context(
+            open_sampler(config.model, config.rollout, longest=longest, device=self.device, logs=logs)
         )

@@ -86,7 +86,9 @@ class Run:
         saves. After the last it exports `actor`. If it is asked to stop, it saves and raises `Stopped`.
         """
         player = Episodes(
-            await self._cluster.sampler(self._inputs.longest), self._scorer, self._inputs.tokenizer
+            await self._cluster.sampler(self._inputs.longest, self._cleanup),
+            self._scorer,
+            self._inputs.tokenizer,
         )
         stream = Stream(self._config, self._needs, self._inputs.train, player)
         self._cleanup.push_async_callback(stream.close)

@@ -11,7 +11,19 @@ import torch
 from torch import Tensor
 
 from treadle.engines import models
-from treadle.protocol import Completion, Request, StopReason, UserError, Weights, on_compute_thread, option
+from treadle.protocol import (
+    Broadcast,
+    Completion,
+    Request,
+    SameProcess,
+    StopReason,
+    Transport,
+    UserError,
+    Weights,
+    listening_store,
+    on_compute_thread,
+    option,
+)
 from treadle.rollout.native.drawing import draw
 from treadle.rollout.native.job import Job
 from treadle.rollout.native.padded import PaddedDecoder
@@ -44,6 +56,7 @@ class NativeSampler:
 
     Args:
         longest: the most tokens in a prompt and its response, if known. It saves cache memory.
+        host: the address at which an engine in another process reaches this one.
     """
 
     def __init__(
@@ -53,7 +66,10 @@ class NativeSampler:
         *,
         longest: int | None = None,
         device: torch.device | None = None,
+        host: str = "127.0.0.1",
     ) -> None:
+        self._host = host
+        self._meeting: torch.distributed.TCPStore | None = None
         self._options = options or NativeOptions()
         self._device = device or models.default_device()
         self._model = models.load_model(model, self._device).requires_grad_(False)
@@ -91,6 +107,12 @@ class NativeSampler:
         for name in ids:
             self._finish(self._jobs[name][0], "aborted")
         return ids
+
+    async def inlet(self, *, near: bool) -> Transport:
+        if near:
+            return SameProcess()
+        self._meeting = self._meeting or listening_store(self._host)
+        return Broadcast(self._host, self._meeting.port, self._device.type)
 
     async def load(self, weights: Weights, version: int) -> None:
         self._store.check(weights)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from treadle.engines import EngineOptions, ModelOptions, TrainOptions
 from treadle.protocol import Sampling, UserError, option
-from treadle.rollout import NativeOptions, RewardOptions
+from treadle.rollout import RewardOptions, SamplerOptions
 
 Sources = str | tuple[str, ...]
 
@@ -43,10 +43,9 @@ class DataOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RolloutOptions(NativeOptions, Sampling):
+class RolloutOptions(SamplerOptions, Sampling):
     """How responses are generated for training."""
 
-    backend: Literal["native"] = option(..., "What generates.")
     n: int = option(8, "The responses to each prompt.", ge=1)
     max_staleness: int = option(
         0, "How many steps old a response may be when it is trained on; above 0, steps overlap.", ge=0

@@ -1,0 +1,92 @@
+"""Sends weights to another process by a collective."""
+
+import datetime
+import functools
+import json
+import socket
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from treadle.protocol.compute import on_compute_thread
+from treadle.protocol.weights import BUCKET_BYTES, Bucket, buckets
+
+_TIMEOUT = datetime.timedelta(minutes=30)
+
+
+def listening_store(host: str) -> dist.TCPStore:
+    """Where a process group meets, on a free port of `host`, where torch would bind all addresses."""
+    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        host,
+        port,
+        is_master=True,
+        timeout=_TIMEOUT,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+@dataclass(frozen=True)
+class Broadcast:
+    """A process group of one sender and one receiver, which keeps a `listening_store` at `host` and `port`.
+
+    The group is made at the first update, and serves all later ones.
+    """
+
+    host: str
+    port: int
+    device_type: str
+    bucket_bytes: int = BUCKET_BYTES
+
+    def send(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        for bucket in buckets(tensors, self.bucket_bytes):
+            # Wider types come first, so that each tensor is aligned.
+            entries = sorted(bucket.items(), key=lambda entry: -entry[1].itemsize)
+            layout = json.dumps([(name, value.shape, str(value.dtype)) for name, value in entries])
+            self._send(torch.frombuffer(bytearray(layout.encode()), dtype=torch.uint8))
+            self._send(torch.cat([value.reshape(-1).view(torch.uint8) for _, value in entries]))
+        self._pass(0, torch.tensor([0]))
+
+    async def receive(self) -> AsyncIterator[Bucket]:
+        while bucket := await on_compute_thread(self._receive_bucket):
+            yield bucket
+
+    def _receive_bucket(self) -> Bucket:
+        if (layout := self._receive()) is None or (data := self._receive()) is None:
+            return {}
+        bucket, start = {}, 0
+        for name, shape, dtype_name in json.loads(layout.cpu().numpy().tobytes()):
+            dtype = getattr(torch, dtype_name.removeprefix("torch."))
+            end = start + torch.Size(shape).numel() * dtype.itemsize
+            bucket[name], start = data[start:end].view(dtype).view(shape), end
+        return bucket
+
+    def _send(self, data: Tensor) -> None:
+        self._pass(0, torch.tensor([len(data)]))
+        self._pass(0, data)
+
+    def _receive(self) -> Tensor | None:
+        size = int(self._pass(1, torch.tensor([0])))
+        return self._pass(1, torch.empty(size, dtype=torch.uint8, device=self.device_type)) if size else None
+
+    def _pass(self, rank: int, tensor: Tensor) -> Tensor:
+        tensor = tensor.to(self.device_type)
+        _group(self, rank).broadcast(tensor, 0).wait()
+        return tensor
+
+
+@functools.cache
+def _group(link: Broadcast, rank: int) -> Any:
+    store = dist.TCPStore(link.host, link.port, timeout=datetime.timedelta(minutes=1))
+    store.set_timeout(_TIMEOUT)
+    if link.device_type == "cpu":
+        return dist.ProcessGroupGloo(store, rank, 2, _TIMEOUT)
+    if link.device_type == "cuda":
+        return dist.ProcessGroupNCCL(store, rank, 2, _TIMEOUT)
+    raise NotImplementedError(f"a broadcast of weights on {link.device_type}")

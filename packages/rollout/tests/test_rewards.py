@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import os
 import signal
 import subprocess
@@ -84,6 +85,35 @@ def test_more_hangs_than_workers_are_each_killed_and_nothing_is_left(moody):
     assert results[1::2] == [{"score": 1}] * 4
     assert all("no answer in 1 s" in str(result) for result in results[::2])
     assert not psutil.Process().children()
+
+
+def test_a_call_whose_worker_dies_is_sent_once_more(tmp_path):
+    def dies(solution_str):
+        with (tmp_path / solution_str).open("a") as calls:
+            print(file=calls, flush=True)
+            if calls.tell() <= int(solution_str):
+                os.kill(os.getpid(), signal.SIGKILL)
+        return 1
+
+    once, twice = score_all(dies, ["1", "2"])
+    assert once == {"score": 1}
+    assert "status -9" in str(twice)
+    assert (tmp_path / "2").read_text() == "\n\n"
+
+
+def test_workers_that_are_killed_while_idle_fail_no_call():
+    async def run():
+        async with RewardPool(RewardOptions(function="exact_match")) as pool:
+            call = functools.partial(
+                pool.score, data_source="", solution_str="7", ground_truth="7", extra_info=None
+            )
+            await asyncio.gather(call(), call(), call())
+            for child in psutil.Process().children():
+                if "worker.py" in " ".join(child.cmdline()):
+                    child.kill()
+            return [await call(), *await asyncio.gather(call(), call(), call())]
+
+    assert asyncio.run(run()) == [{"score": 1}] * 4
 
 
 def test_a_hung_worker_dies_with_a_trainer_that_is_killed(tmp_path):

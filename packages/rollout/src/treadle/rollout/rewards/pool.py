@@ -34,7 +34,11 @@ class RewardOptions:
 
 
 class RewardFailure(Exception):
-    """A call that hung, raised, exited, or returned no finite number."""
+    """A call that hung, raised, ended two workers, or returned no finite number."""
+
+
+class _Died(RewardFailure):
+    """The worker's process ended, which need not be the call's doing."""
 
 
 class RewardPool:
@@ -73,12 +77,18 @@ class RewardPool:
         values = (data_source, solution_str, ground_truth, extra_info)
         message = pickle.dumps(dict(zip(worker.ARGUMENTS, values, strict=True)))
         async with self._places:
-            process = self._idle.pop() if self._idle else await _Worker.start(self._function)
             try:
-                return await process.ask(message, self._options.timeout)
-            finally:
-                if process.alive:
-                    self._idle.append(process)
+                return await self._ask(self._idle.pop() if self._idle else None, message)
+            except _Died:
+                return await self._ask(None, message)  # a new one, as the idle ones may be dead too
+
+    async def _ask(self, process: "_Worker | None", message: bytes) -> Score:
+        process = process or await _Worker.start(self._function)
+        try:
+            return await process.ask(message, self._options.timeout)
+        finally:
+            if process.alive:
+                self._idle.append(process)
 
 
 class _Worker:
@@ -115,14 +125,15 @@ class _Worker:
         try:
             self._writer.write(message)
             with contextlib.suppress(ConnectionError):
-                line = await asyncio.wait_for(self._reader.readline(), seconds)
+                async with asyncio.timeout(seconds):
+                    line = await self._reader.readline()
         except TimeoutError:
             raise RewardFailure(f"it gave no answer in {seconds:g} s, and was killed") from None
         finally:
             if not line:  # also when the caller is cancelled, as the answer would reach the next one
                 self.kill()
         if not line:
-            raise RewardFailure(f"its process ended with status {self._process.returncode}")
+            raise _Died(f"its process ended with status {self._process.returncode}")
         answer = json.loads(line)
         if "error" in answer:
             raise RewardFailure(answer["error"])

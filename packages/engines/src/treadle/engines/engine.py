@@ -1,20 +1,27 @@
 """`Engine`: micro-batches, output heads and metrics, for every role and back end."""
 
+import collections
 import contextlib
 import gc
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from treadle.engines import ulysses
 from treadle.engines.fsdp import Finish, FsdpBackend
-from treadle.engines.models import ModelOptions, default_device
+from treadle.engines.models import ModelOptions, default_device, probe_tokens
+from treadle.engines.network import HeadKind
 from treadle.engines.options import EngineOptions, TrainOptions
-from treadle.engines.packing import MicroBatch, pack, pad, rows_with_loss
+from treadle.engines.packing import MicroBatch, Row, filler, pack, pad, rows_with_loss
+from treadle.engines.ranks import Ranks
 from treadle.kernels import TokenStats, head_loss, token_stats
 from treadle.protocol import DataProto, Loss, Metrics, Transport, UserError, Weights
+
+T = TypeVar("T")
 
 _OUTPUTS = {"logp": ("logp", "entropy", "sum_prob_squared"), "value": ("value",)}
 
@@ -29,6 +36,8 @@ class Engine:
         options: `TrainOptions` give it an optimizer.
         head: `logp` for a policy, `value` for a critic.
         temperature: that of sampling. It is part of the policy.
+        distributed: be one rank of torch's default process group. All ranks then make the same calls in the
+            same order, each with its own rows, if any; those that split passes get the same rows.
     """
 
     def __init__(
@@ -36,15 +45,19 @@ class Engine:
         model: ModelOptions,
         options: EngineOptions | None = None,
         *,
-        head: Literal["logp", "value"] = "logp",
+        head: HeadKind = "logp",
         temperature: float = 1.0,
         device: torch.device | None = None,
+        distributed: bool = False,
     ) -> None:
         self.device = device or default_device()
         self._options = options or EngineOptions()
         self._head = head
         self._temperature = temperature
-        self.backend = FsdpBackend(model, self._options, self.device, value_head=head == "value")
+        if not distributed:
+            self._options.check_ranks(1)
+        self._ranks = Ranks.join(self._options) if distributed else Ranks()
+        self.backend = FsdpBackend(model, self._options, self.device, head, self._ranks)
         self.to(torch.device("cpu"), model=self._options.offload_model, optimizer=False)
 
     @torch.no_grad()
@@ -59,17 +72,11 @@ class Engine:
 
         def finish(micro: MicroBatch, hidden: Tensor) -> None:
             part = scored[micro.rows].to(self.device)
-            if self._head == "value":
-                found = self._values(hidden)
-            else:
-                head = self.backend.network.head(self._temperature)
-                squares = "sum_prob_squared" in outputs
-                found = _named(token_stats(hidden, head, part.flat("tokens").long(), sum_squares=squares))
-            for name, result in results.items():
-                result[part.flat("place")] = found[name]
+            for name, found in self._outputs(micro, hidden, part, outputs).items():
+                results[name][part.flat("place")] = found
 
         with self._on_device():
-            self._run(batch, finish)
+            self._run(rows_with_loss(batch), finish)
         return DataProto(batch.offsets, {name: result.cpu() for name, result in results.items()})
 
     def update(self, batch: DataProto, loss: Loss, lr: float | None = None) -> Metrics:
@@ -79,7 +86,7 @@ class Engine:
         if optimizer is None or not isinstance(self._options, TrainOptions):
             raise ValueError("this engine has no optimizer: give it TrainOptions")
         scored = batch.select("tokens", "loss_mask", *loss.fields).where("loss_mask")
-        tokens = len(scored.flat("tokens"))
+        tokens = sum(self._from_each_share(len(scored.flat("tokens"))))
         totals: dict[str, Tensor] = {}
 
         def evaluate(part: DataProto, outputs: Mapping[str, Tensor]) -> Tensor:
@@ -95,8 +102,8 @@ class Engine:
         def finish(micro: MicroBatch, hidden: Tensor) -> Tensor:
             part = scored[micro.rows]
             offsets, part = part.offsets.tolist(), part.to(self.device)
-            if self._head == "value":
-                return evaluate(part, self._values(hidden))
+            if self._head != "logp" or micro.held is not None:  # the loss needs whole rows
+                return evaluate(part, self._outputs(micro, hidden, part, loss.outputs))
             return head_loss(
                 hidden,
                 self.backend.network.head(self._temperature),
@@ -112,33 +119,40 @@ class Engine:
 
         with self._on_device():
             self.place_optimizer()
-            self._run(batch, finish, begin)
+            self._run(rows_with_loss(batch), finish, begin)
             stepped = optimizer.step(self._options.lr if lr is None else lr)
-        return {name: float(total) for name, total in totals.items()} | stepped
+        metrics: Metrics = {}
+        for share in self._from_each_share({name: float(total) for name, total in totals.items()}):
+            metrics |= {name: metrics.get(name, 0.0) + value for name, value in share.items()}
+        return metrics | stepped
 
     def place_optimizer(self) -> None:
         """Takes the optimizer's memory now, so that other engines on the device plan around it."""
         self.backend.memory.place_optimizer()
 
     def manifest(self, transport: Transport) -> Weights:
-        """What `send` will send."""
+        """What `send` will send. One rank may ask by itself."""
         return Weights(
             {name: tuple(value.shape) for name, value in self.backend.weights().items()}, transport
         )
 
-    def send(self, weights: Weights) -> None:
-        """Sends the current weights, while a sampler's `load` receives them."""
-        weights.transport.send(self.backend.weights().items())
+    def send(self, weights: Weights | None) -> None:
+        """Sends the current weights, while a sampler's `load` receives them. None only helps other ranks."""
+        self.backend.send(weights.transport.send if weights else lambda _: None)
 
-    def export(self, path: Path) -> None:
+    def export(self, path: str | Path) -> None:
         """Writes the language model, with its float32 masters, as a folder for `from_pretrained`."""
-        self.backend.export(path)
+        self.backend.export(Path(path))
 
-    def save(self, path: Path) -> None:
-        """Writes the trained weights and the optimizer's state as a distributed checkpoint."""
+    def save(self, path: str | Path) -> None:
+        """Writes the trained weights and the optimizer's state to a folder or an fsspec URL."""
         self.backend.save(path)
 
-    def load(self, path: Path, *, optimizer: bool = True) -> None:
+    def save_in_background(self, path: str | Path) -> Future[None]:
+        """`save`, from a copy on the host while training goes on; with no room for one, before returning."""
+        return self.backend.save_in_background(path)
+
+    def load(self, path: str | Path, *, optimizer: bool = True) -> None:
         """Takes the weights that `save` wrote, and with `optimizer` that state too."""
         self.backend.load(path, optimizer=optimizer)
 
@@ -150,9 +164,25 @@ class Engine:
         if unknown := set(outputs) - set(_OUTPUTS[self._head]):
             raise ValueError(f"a {self._head} head gives {_OUTPUTS[self._head]}, not {sorted(unknown)}")
 
-    def _values(self, hidden: Tensor) -> dict[str, Tensor]:
-        assert self.backend.network.value_head is not None
-        return {"value": self.backend.network.value_head(hidden.float()).squeeze(-1)}
+    def _outputs(
+        self, micro: MicroBatch, hidden: Tensor, part: DataProto, names: Collection[str]
+    ) -> dict[str, Tensor]:
+        """The head's outputs for all tokens of `part`, also those that other ranks hold."""
+        network, ids = self.backend.network, part.flat("tokens").long()
+        if network.value_head is not None:
+            found = {"value": network.value_head(hidden.float()).squeeze(-1)}
+        else:
+            own = ids if micro.held is None else ids[micro.held]
+            squares = "sum_prob_squared" in names
+            found = _named(token_stats(hidden, network.head(self._temperature), own, sum_squares=squares))
+        if micro.held is None:
+            return {name: found[name] for name in names}
+        group = self._ranks.sequence
+        return {name: ulysses.join(found[name], micro.held, len(ids), group) for name in sorted(names)}
+
+    def _from_each_share(self, value: T) -> list[T]:
+        """The values of all ranks, but only once for ranks that are given the same rows."""
+        return self._ranks.world.gather(value)[:: self._ranks.sequence.size]
 
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:
@@ -162,16 +192,22 @@ class Engine:
         finally:
             self.to(torch.device("cpu"), model=self._options.offload_model, optimizer=False)
 
-    def _run(self, batch: DataProto, finish: Finish, begin: Callable[[], None] = lambda: None) -> None:
-        """Passes the whole batch through the model. Out of memory, it begins again on a smaller plan."""
-        rows, memory = rows_with_loss(batch), self.backend.memory
-        prompt = max((int(row.sources[0]) for row in rows), default=0) if self.backend.packs else 0
-        lay_out = pack if self.backend.packs else pad
+    def _run(self, rows: list[Row], finish: Finish, begin: Callable[[], None] = lambda: None) -> None:
+        """Passes all the rows through the model. Out of memory, it begins again on a smaller plan."""
+
+        def finish_any(micro: MicroBatch, hidden: Tensor) -> Tensor | None:
+            if micro.rows != [-1]:
+                return finish(micro, hidden)
+            return hidden.sum() if hidden.requires_grad else None  # a filler has no sources: this is zero
+
+        memory = self.backend.memory
         while True:
             begin()
             try:
-                return self.backend.run(lay_out(rows, memory.token_budget(prompt), self.device), finish)
+                return self.backend.run(self._micro_batches(rows), finish_any)
             except torch.OutOfMemoryError as error:
+                if self._ranks.world.size > 1:
+                    raise
                 reason = str(error)
             # Only out here is the failed pass freed, which the exception refers to.
             gc.collect()
@@ -181,6 +217,20 @@ class Engine:
                     "rollout.cache_tokens or data.max_prompt_tokens, and leave recompute and "
                     f"offload_optimizer at null.\n{reason}"
                 )
+
+    def _micro_batches(self, rows: list[Row]) -> Iterator[MicroBatch]:
+        sequence, packs = self._ranks.sequence, self.backend.packs
+        prompt = max((int(row.sources[0]) for row in rows), default=0) if packs else 0
+        budget = sequence.size * self.backend.memory.token_budget(prompt // sequence.size)
+        lay_out = pack if packs else pad
+        micro_batches = lay_out(rows, budget, self.device)
+        if self._ranks.shards.size > 1:  # they gather each block together, so they make equally many passes
+            queue = collections.deque(micro_batches)
+            spare = filler(int(probe_tokens(self.backend.network.model, 1)))
+            for _ in range(max(self._ranks.world.gather(len(queue))) - len(queue)):
+                queue.extend(lay_out([spare], budget, self.device))
+            micro_batches = (queue.popleft() for _ in range(len(queue)))
+        return (ulysses.split(micro, sequence) if sequence.size > 1 else micro for micro in micro_batches)
 
 
 def _named(stats: TokenStats) -> dict[str, Any]:

@@ -1,115 +1,187 @@
-"""The back end that runs transformers' own modules. On one rank it wraps nothing."""
+"""The back end that runs transformers' own modules. Unless ranks share a model, it wraps nothing."""
 
-import warnings
-from collections.abc import Callable, Iterable
+import collections
+import concurrent.futures
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from treadle.engines import models
+from treadle.engines import checkpoint, export, models, ulysses
 from treadle.engines.memory import Costs, MemoryPlan
-from treadle.engines.network import Network
+from treadle.engines.network import HeadKind, Network
 from treadle.engines.optimizer import Optimizer
 from treadle.engines.options import EngineOptions, TrainOptions
 from treadle.engines.packing import MicroBatch
+from treadle.engines.ranks import Ranks
+from treadle.engines.sharding import Sharding, is_sharded, local
 from treadle.protocol import UserError
 
 # Takes a micro-batch and the hidden states at its sources; in training, returns its loss.
 Finish = Callable[[MicroBatch, Tensor], Tensor | None]
+Tensors = Iterator[tuple[str, Tensor]]
+
+_HOST = torch.device("cpu")
+_COPY_SHARE = 0.8  # of the host's free memory, that a checkpoint's copy may take
 
 
 class FsdpBackend:
     """Runs, steps, exports, saves, loads and moves a network. It knows nothing of batches or losses."""
 
     def __init__(
-        self, model: models.ModelOptions, options: EngineOptions, device: torch.device, value_head: bool
+        self,
+        model: models.ModelOptions,
+        options: EngineOptions,
+        device: torch.device,
+        head: HeadKind,
+        ranks: Ranks,
     ) -> None:
-        self.network = Network(models.load_model(model, device), value_head=value_head)
-        self.packs = models.packs(self.network.model)
+        self._device, self._ranks = device, ranks
+        self._dtype = models.compute_dtype(model.dtype, device)
+        self._sharding = Sharding(ranks.shards, device, self._dtype) if ranks.shards.size > 1 else None
+        self._read = self._sharding.read if self._sharding else models.read_model
+        self._saving: list[Future[None]] = []
+        trains = isinstance(options, TrainOptions)
+
+        loaded = models.place(self._read(model, self._dtype), device)
+        with self._sharding.streaming(loaded) if self._sharding else contextlib.nullcontext():
+            models.adapt(loaded, model)
+            self.network = Network(loaded, head)
+            if not trains:
+                self.network.requires_grad_(False)
+            if not any(parameter.requires_grad for parameter in self.network.parameters()) and trains:
+                raise UserError(f"model.path: {model.path} has no trainable parameters.")
+            costs = Costs.of(self.network) if trains else None
+        self.packs = models.packs(loaded)
+        if ranks.sequence.size > 1:
+            ulysses.check(loaded, ranks.sequence.size)
+
+        masters = self._read_masters(model)
+        if self._sharding:
+            self._sharding.wrap(self.network, masters)
+            costs = costs and costs.beside(self._sharding.working_bytes(self.network))
         self.optimizer: Optimizer | None = None
         if isinstance(options, TrainOptions):
-            self.optimizer = self._new_optimizer(model, options)
-        else:
-            self.network.requires_grad_(False)
-        costs = Costs.of(self.network) if self.optimizer else None
-        self.memory = MemoryPlan(device, options, costs, self.optimizer)
-        if models.compiles(model, self.network.model):
-            models.compile_blocks(self.network.model)
-        self._recomputation = models.Recomputation(self.network.model)
+            trained = {name: p for name, p in self.network.named_parameters() if p.requires_grad}
+            masters = {name: local(masters.get(name, parameter)) for name, parameter in trained.items()}
+            self.optimizer = Optimizer(trained, masters, options, ranks)
+        self.memory = MemoryPlan(device, options, costs, self.optimizer, ranks.world)
+        if models.compiles(model, loaded):
+            models.compile_blocks(loaded)
+        self._recomputation = models.Recomputation(loaded)
 
     def run(self, micro_batches: Iterable[MicroBatch], finish: Finish) -> None:
         for micro in micro_batches:
             self._recomputation.count = self.memory.begin_pass(
                 micro.inputs["input_ids"].numel(), len(micro.rows)
             )
-            loss = finish(micro, self.network(**micro.inputs).index_select(0, micro.sources))
+            loss = finish(micro, self.network(sources=micro.sources, **micro.inputs))
             if loss is not None:
                 loss.backward()
             del loss  # its graph's small nodes would keep the freed activations from merging in the heap
+            if self._sharding:
+                self._sharding.end_pass()
 
     def weights(self) -> dict[str, Tensor]:
-        """The language model's parameters as it computes with them. A tied one appears once."""
+        """The language model's parameters, which may be sharded. A tied one appears once."""
         return {name: parameter.detach() for name, parameter in self.network.model.named_parameters()}
 
+    def send(self, receive: Callable[[Tensors], None]) -> None:
+        """Gives `receive` the whole weights as the model computes with them, each when it is asked for."""
+        _lend(self._whole(self.weights().items(), self._dtype), receive)
+
     def export(self, path: Path) -> None:
-        model, masters = self.network.model, self.optimizer.masters if self.optimizer else {}
-        trained = {self.network.get_parameter(name): master for name, master in masters.items()}
-        rounded = {parameter: parameter.data for parameter in trained}
-        generation = model.generation_config
+        model, writes = self.network.model, self._ranks.world.rank == 0
+        with self._ranks.world.together():
+            if self._sharding:
+                first = {tensor: name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
+                named = [(n, t) for n, t in model.state_dict(keep_vars=True).items() if first[t] == n]
+                if self._ranks.replicas.rank == 0:
+                    _lend(
+                        self._whole(named, None),
+                        lambda tensors: export.write_in_parts(model, tensors, path) if writes else None,
+                    )
+            elif writes:
+                masters = self.optimizer.masters if self.optimizer else {}
+                export.write_whole(
+                    model, {self.network.get_parameter(n): m for n, m in masters.items()}, path
+                )
+
+    def save(self, path: str | Path) -> None:
+        checkpoint.save(self._state(optimizer=True), path, self._ranks.background)
+
+    def save_in_background(self, path: str | Path) -> Future[None]:
+        concurrent.futures.wait(self._saving)  # so that there is one copy at most
+        size = 3 * sum(master.nbytes for master in self._optimizer().masters.values())
+        if all(self._ranks.world.gather(size < _COPY_SHARE * models.free_memory(_HOST))):
+            state = self._state(optimizer=True, take=lambda tensor: tensor.to(_HOST, copy=True))
+            self._saving = [checkpoint.save_in_background(state, path, self._ranks.background, self._device)]
+            return self._saving[0]
+        done: Future[None] = Future()
         try:
-            for parameter, master in trained.items():
-                parameter.data = master
-            # Some versions of transformers refuse to save a generation config that they load.
-            model.generation_config = type(generation)()
-            model.save_pretrained(path)
-            generation.to_json_file(path / "generation_config.json")
-        finally:
-            model.generation_config = generation
-            for parameter, data in rounded.items():
-                parameter.data = data
+            self.save(path)
+            done.set_result(None)
+        except OSError as error:
+            done.set_exception(error)
+        return done
 
-    def save(self, path: Path) -> None:
-        self._checkpoint("save", path, optimizer=True)
-
-    def load(self, path: Path, *, optimizer: bool) -> None:
+    def load(self, path: str | Path, *, optimizer: bool) -> None:
         if self.memory.optimizer_device is None:  # whether it fits the device is not decided yet
-            self.to(torch.device("cpu"), model=False, optimizer=True)
-        self._checkpoint("load", path, optimizer=optimizer)
+            self.to(_HOST, model=False, optimizer=True)
+        checkpoint.load(self._state(optimizer=optimizer), path, self._ranks.background)
         if self.optimizer:
             self.optimizer.refresh_model()
 
     def to(self, device: torch.device, *, model: bool, optimizer: bool) -> None:
         if model:
             self.network.to(device)
+            if self.optimizer:
+                self.optimizer.share_with_model(anywhere=self.memory.optimizer_device != _HOST)
         if optimizer and self.optimizer:
             self.optimizer.to(device)
 
-    def _checkpoint(self, action: str, path: Path, *, optimizer: bool) -> None:
-        import torch.distributed.checkpoint as dcp  # slow to import
+    def _optimizer(self) -> Optimizer:
+        if self.optimizer is None:
+            raise ValueError("this engine has no optimizer to save or load")
+        return self.optimizer
 
-        own = {name: parameter.detach() for name, parameter in self.network.named_parameters()}
-        state: dict[str, Any] = {"weights": self.optimizer.masters if self.optimizer else own}
+    def _state(self, *, optimizer: bool, take: Callable[[Tensor], Tensor] = local) -> checkpoint.State:
+        parameters = dict(self.network.named_parameters())
+
+        def entry(name: str, tensor: Tensor) -> Tensor:
+            if self._sharding and is_sharded(parameters[name]) and tensor.dim():
+                return self._sharding.described(take(tensor), parameters[name])
+            return take(tensor)
+
+        weights = self.optimizer.masters if self.optimizer else parameters
+        state: checkpoint.State = {"weights": {name: entry(name, value) for name, value in weights.items()}}
         if optimizer:
-            if self.optimizer is None:
-                raise ValueError(f"this engine has no optimizer to {action}")
-            state["optimizer"] = self.optimizer.state()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            try:
-                getattr(dcp, action)(state, checkpoint_id=path, no_dist=True)
-            except dcp.CheckpointException as error:  # it is no Exception, and wraps the one that matters
-                cause, _ = next(iter(error.failures.values()))
-                raise OSError(f"cannot {action} {path}: {cause!r}") from cause
+            state["optimizer"] = {
+                name: {key: entry(name, value) for key, value in values.items()}
+                for name, values in self._optimizer().state().items()
+            }
+        return state
 
-    def _new_optimizer(self, model: models.ModelOptions, options: TrainOptions) -> Optimizer:
-        parameters = {name: p for name, p in self.network.named_parameters() if p.requires_grad}
-        if not parameters:
-            raise UserError(f"model.path: {model.path} has no trainable parameters.")
-        masters = {name: parameter.detach() for name, parameter in parameters.items()}
-        if rounded := [name for name, master in masters.items() if master.dtype != torch.float32]:
-            # Read again, since the file may hold more digits than the model computes with.
-            exact = dict(models.read_model(model, torch.float32).named_parameters(prefix="model"))
-            masters |= {name: exact[name].detach() for name in rounded}
-        return Optimizer(parameters, masters, options)
+    def _whole(self, tensors: Iterable[tuple[str, Tensor]], dtype: torch.dtype | None) -> Tensors:
+        for name, tensor in tensors:
+            sharding = self._sharding if is_sharded(tensor) else None
+            yield name, sharding.whole(tensor, dtype) if sharding else tensor.detach()
+
+    def _read_masters(self, model: models.ModelOptions) -> dict[str, Tensor]:
+        """Reads the model again, since the file may hold more digits than it computes with."""
+        named = self.network.named_parameters()
+        rounded = [name for name, p in named if p.requires_grad and p.dtype != torch.float32]
+        exact = dict(self._read(model, torch.float32).named_parameters(prefix="model")) if rounded else {}
+        return {name: exact[name] for name in rounded}
+
+
+def _lend(tensors: Tensors, receive: Callable[[Tensors], None]) -> None:
+    """The other ranks wait for this one in each gather, so all are made, whatever `receive` does."""
+    try:
+        receive(itertools.chain(tensors))  # unlike a generator, it cannot be closed
+    finally:
+        collections.deque(tensors, maxlen=0)

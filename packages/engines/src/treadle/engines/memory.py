@@ -4,6 +4,7 @@ It gives up speed in this order, each only as far as needed: smaller micro-batch
 blocks, and keeping the optimizer on the host.
 """
 
+import dataclasses
 import math
 import sys
 from dataclasses import dataclass
@@ -15,8 +16,10 @@ from treadle.engines.models import blocks_of, context_length, free_memory, probe
 from treadle.engines.network import Network
 from treadle.engines.optimizer import Optimizer
 from treadle.engines.options import EngineOptions, TrainOptions
+from treadle.engines.ranks import Group
 
 _HOST = torch.device("cpu")
+_ALONE = Group()
 _USABLE = 0.85  # of free memory; the rest is for fragmentation and for short-lived tensors
 _SMALLEST_PASS = 4096  # tokens for which the optimizer must leave room
 
@@ -35,13 +38,12 @@ class Costs:
         """Measures what a short forward pass saves."""
         model = network.model
         tokens = probe_tokens(model, min(64, context_length(model.config) or 64))
-        weights = {parameter.untyped_storage().data_ptr() for parameter in network.parameters()}
         saved: dict[int, Tensor] = {}
 
-        def note(tensor: Tensor) -> Tensor:
-            if (address := tensor.untyped_storage().data_ptr()) not in weights:
-                saved[address] = tensor.detach()  # kept, so that no later tensor takes its address
-            return tensor.detach()
+        def note(tensor: Tensor) -> None:
+            if not isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter):
+                # Kept, so that no later tensor takes its address.
+                saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
 
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda kept: kept):
             network(**single_row(model, tokens))
@@ -52,6 +54,9 @@ class Costs:
         return cls(
             blocks, total / blocks / len(tokens), embedding[0].nbytes, 4 * trained + 6 * embedding.numel()
         )
+
+    def beside(self, buffers: int) -> "Costs":
+        return dataclasses.replace(self, gradient=self.gradient + buffers)
 
     def activations(self, tokens: int, recomputed: int) -> float:
         """One block more is alive while it is differentiated."""
@@ -80,11 +85,18 @@ class MemoryPlan:
 
     Args:
         costs, optimizer: None for an engine that only infers.
+        ranks: they all make the same choices, those that suit the rank with the least memory.
     """
 
     def __init__(
-        self, device: torch.device, options: EngineOptions, costs: Costs | None, optimizer: Optimizer | None
+        self,
+        device: torch.device,
+        options: EngineOptions,
+        costs: Costs | None,
+        optimizer: Optimizer | None,
+        ranks: Group = _ALONE,
     ) -> None:
+        self._ranks = ranks
         self._device = device
         self._costs = costs
         self._optimizer = optimizer
@@ -101,7 +113,7 @@ class MemoryPlan:
         if self._optimizer is None or self._costs is None or self.optimizer_device is not None:
             return
         needed = self._optimizer.bytes_to_add(self._device)
-        fits = self._costs.optimizer_fits(free_memory(self._device), needed)
+        fits = all(self._ranks.gather(self._costs.optimizer_fits(free_memory(self._device), needed)))
         self._move_optimizer(_HOST if self._offload or (self._offload is None and not fits) else self._device)
 
     def token_budget(self, prompt: int) -> int:
@@ -149,5 +161,5 @@ class MemoryPlan:
         if self._room is None:
             assert self._costs is not None
             self.place_optimizer()
-            self._room = self._costs.room(free_memory(self._device))
+            self._room = min(self._ranks.gather(self._costs.room(free_memory(self._device))))
         return self._room

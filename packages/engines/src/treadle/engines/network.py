@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+HeadKind = Literal["logp", "value"]
+
 
 class Network(nn.Module):
     """Gives the input of the model's output layer, and describes that layer as a `Head`.
@@ -24,7 +26,7 @@ class Network(nn.Module):
     With an output that no `Head` describes, it gives the logits themselves.
     """
 
-    def __init__(self, model: PreTrainedModel, *, value_head: bool) -> None:
+    def __init__(self, model: PreTrainedModel, head: HeadKind) -> None:
         super().__init__()
         self.model = model
         self._finish: tuple[float, float | None] | None = None  # the logits' scale and soft cap
@@ -32,10 +34,14 @@ class Network(nn.Module):
             self._finish = _scale_and_cap(model)
         except Exception as error:  # models fail in every way on inputs that they were not written for
             logger.info("%s computes its own logits: %r", type(model).__name__, error)
-        self.value_head = self._new_value_head() if value_head else None
+        self.value_head = self._new_value_head() if head == "value" else None
 
-    def forward(self, **inputs: Any) -> Tensor:
-        """`[positions, features]`, with the rows of a padded batch end to end."""
+    def forward(self, sources: Tensor | None = None, **inputs: Any) -> Tensor:
+        """`[sources, features]`, or all positions. They count through the rows of a padded batch in turn."""
+        features = self._features(inputs)
+        return features if sources is None else features.index_select(0, sources)
+
+    def _features(self, inputs: dict[str, Any]) -> Tensor:
         if self._finish is None:
             return self.model(**inputs).logits.flatten(0, -2)
         taken = []

@@ -2,14 +2,17 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from treadle.engines.options import TrainOptions
+from treadle.engines.ranks import Ranks
+from treadle.engines.sharding import is_sharded, local
 from treadle.protocol import Metrics
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -21,11 +24,17 @@ class Optimizer:
     Args:
         parameters: those that train, by name.
         masters: their float32 values, on any device. That of a float32 parameter may share its memory.
+            For a sharded parameter, they and the state have this rank's rows.
     """
 
     def __init__(
-        self, parameters: Mapping[str, nn.Parameter], masters: Mapping[str, Tensor], options: TrainOptions
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        masters: Mapping[str, Tensor],
+        options: TrainOptions,
+        ranks: Ranks,
     ) -> None:
+        self._ranks = ranks
         self.masters = dict(masters)
         self._parameters = parameters
         self._options = options
@@ -33,12 +42,13 @@ class Optimizer:
         self._buffers: dict[str, Tensor] = {}
         self._state: dict[str, dict[str, Tensor]] = {}
         for name, parameter in parameters.items():
-            parameter.register_post_accumulate_grad_hook(functools.partial(self._collect, name))
+            if not is_sharded(parameter):  # FSDP adds those up itself
+                parameter.register_post_accumulate_grad_hook(functools.partial(self._collect, name))
 
     def step(self, lr: float) -> Metrics:
         """Applies the gradient, unless it is not finite, and clears it."""
         gradients, self._gradients = self._gradients, {}
-        norm = float(nn.utils.get_total_norm(gradients.values()))
+        norm = self._sum_over_ranks(gradients) if self._ranks.world.size > 1 else _norm(gradients.values())
         finite = math.isfinite(norm)
         if finite:
             limit = self._options.grad_clip
@@ -56,6 +66,8 @@ class Optimizer:
 
     def discard_gradient(self) -> None:
         self._gradients.clear()
+        for parameter in self._parameters.values():
+            parameter.grad = None
 
     def state(self) -> dict[str, dict[str, Any]]:
         """The live tensors, under each parameter's name. They are made at first use, beside the masters."""
@@ -78,16 +90,40 @@ class Optimizer:
     def to(self, device: torch.device) -> None:
         for name, parameter in self._parameters.items():
             shares = parameter.dtype == torch.float32 and parameter.device == device
-            self.masters[name] = parameter.detach() if shares else self.masters[name].to(device)
+            self.masters[name] = local(parameter) if shares else self.masters[name].to(device)
         self._state = {
             name: {k: v.to(device) for k, v in state.items()} for name, state in self._state.items()
         }
 
-    @torch.no_grad()
+    def share_with_model(self, *, anywhere: bool) -> None:
+        """After the model has moved, float32 parameters are their own masters again, and free the old."""
+        for name, parameter in self._parameters.items():
+            if parameter.dtype == torch.float32 and (
+                anywhere or parameter.device == self.masters[name].device
+            ):
+                self.masters[name] = local(parameter)
+
     def refresh_model(self) -> None:
         for name, parameter in self._parameters.items():
-            if parameter.data_ptr() != self.masters[name].data_ptr():
-                parameter.copy_(self.masters[name])
+            if (held := local(parameter)).data_ptr() != self.masters[name].data_ptr():
+                held.copy_(self.masters[name])
+
+    def _sum_over_ranks(self, gradients: dict[str, Tensor]) -> float:
+        """Completes `gradients`, and gives the norm of all shards: the very same number on every rank."""
+        counted, sums = [], []
+        for name, parameter in self._parameters.items():
+            found, parameter.grad = gradients.get(name, parameter.grad), None
+            if found is None:
+                found = torch.zeros_like(local(parameter), dtype=torch.float32)
+            gradients[name] = local(found).contiguous()
+            copies = self._ranks.replicas if is_sharded(parameter) else self._ranks.everyone
+            if copies.size > 1:
+                sums.append(dist.all_reduce(gradients[name], group=copies.handle, async_op=True))
+            if copies.rank == 0:
+                counted.append(gradients[name])
+        for work in sums:
+            work.wait()
+        return math.hypot(*self._ranks.world.gather(_norm(counted)))
 
     def _adamw(self, master: Tensor, gradient: Tensor, state: Mapping[str, Tensor], lr: float) -> None:
         """One tensor at a time, so that a host holds only one gradient."""
@@ -122,3 +158,7 @@ class Optimizer:
             self._gradients[name] = self._buffers[name].view_as(gradient).copy_(gradient)
         else:
             self._gradients[name] = gradient.float()
+
+
+def _norm(tensors: Iterable[Tensor]) -> float:
+    return float(nn.utils.get_total_norm(tensors))

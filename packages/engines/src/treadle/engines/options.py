@@ -13,9 +13,19 @@ class EngineOptions:
 
     backend: Literal["fsdp"] = option("fsdp", "What runs the model. On one rank, FSDP wraps nothing.")
     micro_batch_tokens: int | None = option(
-        None, "The most tokens in one pass, a shared prompt counted once; null works it out.", ge=1
+        None, "The most tokens in one pass of a rank, a shared prompt counted once; null works it out.", ge=1
     )
     offload_model: bool = option(False, "Keep the model in host memory between its turns.")
+    shard_size: int | None = option(
+        None, "The ranks that share one copy of the model; null is all, and 1 gives each its own.", ge=1
+    )
+    sequence_parallel: int = option(1, "The ranks that split each pass by its tokens (Ulysses).", ge=1)
+
+    def check_ranks(self, ranks: int) -> None:
+        """Raises unless the layout fits that many ranks."""
+        for name in ("shard_size", "sequence_parallel"):
+            if ranks % (size := getattr(self, name) or ranks):
+                raise ValueError(f"{name} ({size}) must divide the number of ranks ({ranks})")
 
 
 @dataclass(frozen=True, kw_only=True)

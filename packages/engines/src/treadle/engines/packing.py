@@ -20,6 +20,7 @@ class MicroBatch:
     rows: list[int]  # of the batch
     inputs: dict[str, Any]  # the model's arguments
     sources: Tensor  # for each token with a loss, row after row: the flat input position that predicts it
+    held: Tensor | None = None  # where ranks split a pass: which of those tokens `sources` has
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,11 @@ def rows_with_loss(batch: DataProto) -> list[Row]:
         if len(sources):
             rows.append(Row(index, tokens[start : start + sources[-1] + 1].astype(np.int64), sources))
     return rows
+
+
+def filler(token: int) -> Row:
+    """For a rank that has to make a pass with the others, and has no rows left."""
+    return Row(-1, np.full(2, token, np.int64), np.empty(0, np.int64))
 
 
 def pack(rows: list[Row], budget: int, device: torch.device) -> Iterator[MicroBatch]:

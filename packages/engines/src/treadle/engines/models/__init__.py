@@ -3,12 +3,15 @@
 from treadle.engines.models.attention import Attend, cache_bytes_per_token, packed_inputs, packs, single_row
 from treadle.engines.models.blocks import Recomputation, blocks_of, compile_blocks, compiles
 from treadle.engines.models.device import compute_dtype, default_device, free_memory
+from treadle.engines.models.host import share_host, usable_cpus
 from treadle.engines.models.loading import (
     ModelOptions,
+    adapt,
     context_length,
     load_config,
     load_model,
     load_tokenizer,
+    place,
     read_model,
     stop_ids,
 )
@@ -18,6 +21,7 @@ __all__ = [
     "Attend",
     "ModelOptions",
     "Recomputation",
+    "adapt",
     "agree",
     "blocks_of",
     "cache_bytes_per_token",
@@ -32,8 +36,11 @@ __all__ = [
     "load_tokenizer",
     "packed_inputs",
     "packs",
+    "place",
     "probe_tokens",
     "read_model",
+    "share_host",
     "single_row",
     "stop_ids",
+    "usable_cpus",
 ]

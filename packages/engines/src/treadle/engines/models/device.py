@@ -1,9 +1,10 @@
-"""The one place that looks at the hardware."""
+"""The one place that looks at the accelerator."""
 
 import importlib.util
 
-import psutil
 import torch
+
+from treadle.engines.models.host import host_memory
 
 
 def default_device() -> torch.device:
@@ -32,7 +33,7 @@ def compute_dtype(name: str, device: torch.device) -> torch.dtype:
 def free_memory(device: torch.device) -> int:
     """The bytes that this process could still allocate on `device`."""
     if device.type == "cpu":
-        return psutil.virtual_memory().available
+        return host_memory()
     module = torch.get_device_module(device)
     unused = module.memory_reserved(device) - module.memory_allocated(device)
     return module.mem_get_info(device)[0] + unused

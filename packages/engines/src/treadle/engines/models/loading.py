@@ -83,17 +83,27 @@ def read_model(options: ModelOptions, dtype: torch.dtype) -> PreTrainedModel:
 
 def load_model(options: ModelOptions, device: torch.device) -> PreTrainedModel:
     """The model on `device`, with those of treadle's kernels that it can take."""
-    model = read_model(options, compute_dtype(options.dtype, device)).to(device)
+    model = place(read_model(options, compute_dtype(options.dtype, device)), device)
+    adapt(model, options)
+    return model
+
+
+def place(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:
+    model.to(device)
     if device.type == "cpu":  # unmaps the file, which would stay in memory, and which the user may overwrite
         for parameter in model.parameters():
             parameter.data = parameter.data.clone()
+    return model
+
+
+def adapt(model: PreTrainedModel, options: ModelOptions) -> None:
+    """Gives `model` those of treadle's kernels that it can take."""
     if not is_causal(model):
         raise UserError(f"model.path: the tokens of {options.path} see later ones, so it is no causal model.")
     plug_in_attention(model)
     fuse_layers(model)
-    if packs(model) and device.type == "cpu" and not options.compile:  # the compiler fuses them itself
+    if packs(model) and model.device.type == "cpu" and not options.compile:  # the compiler fuses them itself
         fuse_rotations(model)
-    return model
 
 
 def context_length(config: PreTrainedConfig) -> int | None:

@@ -117,6 +117,7 @@ def _fill(folder: Path, requirements: str, lock: int) -> None:
     listing.write_text(requirements)
     # pip, because it honours the machine's own index, certificate and find-links settings.
     flags = ["--no-deps", "--require-hashes", "--only-binary=:all:", "--no-compile"]
+    flags.append("--no-binary=cellpylib,pycosat,zss")  # reasoning-gym needs them, and they have no wheels
     run(python, "pip", "install", *flags, "-r", listing)
     # Tests cannot write bytecode from their sandbox. Some wheels hold files that do not compile.
     run(python, "compileall", "-qq", "-j0", folder / "lib", check=False)

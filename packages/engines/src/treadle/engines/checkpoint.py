@@ -53,6 +53,6 @@ def _run(action: str, state: State, path: str | Path, group: Group) -> None:
         getattr(dcp, action)(state, checkpoint_id=where, process_group=group.handle, no_dist=group.size == 1)
     except dcp.CheckpointException as error:  # it is no Exception, and wraps the one that matters
         cause, _ = next(iter(error.failures.values()))
-        raise OSError(f"cannot {action} {path}: {cause!r}") from cause
+        raise OSError(f"cannot {action} {path}: {type(cause).__name__}: {cause}") from cause
     except (RuntimeError, ImportError) as error:  # a rank that does not answer, or a URL that nothing serves
         raise OSError(f"cannot {action} {path}: {error!r}") from error

@@ -1,8 +1,6 @@
 """`Engine`: micro-batches, output heads and metrics, for every role and back end."""
 
-import collections
 import contextlib
-import gc
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from pathlib import Path
@@ -11,19 +9,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from treadle.engines import ulysses
 from treadle.engines.fsdp import Finish, FsdpBackend
-from treadle.engines.models import ModelOptions, default_device, probe_tokens
+from treadle.engines.models import ModelOptions, default_device
 from treadle.engines.network import HeadKind
 from treadle.engines.options import EngineOptions, TrainOptions
-from treadle.engines.packing import MicroBatch, Row, filler, pack, pad, rows_with_loss
+from treadle.engines.packing import MicroBatch, Row, pack, pad, rows_with_loss
 from treadle.engines.ranks import Ranks
 from treadle.kernels import TokenStats, head_loss, token_stats
 from treadle.protocol import DataProto, Loss, Metrics, Transport, UserError, Weights
 
 T = TypeVar("T")
 
-_OUTPUTS = {"logp": ("logp", "entropy", "sum_prob_squared"), "value": ("value",)}
+_OUTPUTS = {"logp": ("logp", "entropy", "sum_prob_squared"), "value": ("value",), "score": ("score",)}
 
 
 class Engine:
@@ -34,7 +31,8 @@ class Engine:
 
     Args:
         options: `TrainOptions` give it an optimizer.
-        head: `logp` for a policy, `value` for a critic.
+        head: `logp` for a policy, `value` for a critic. `score` is for a sequence classifier, such as a
+            reward model, which only infers and reads only `tokens`.
         temperature: that of sampling. It is part of the policy.
         distributed: be one rank of torch's default process group. All ranks then make the same calls in the
             same order, each with its own rows, if any; those that split passes get the same rows.
@@ -54,6 +52,8 @@ class Engine:
         self._options = options or EngineOptions()
         self._head = head
         self._temperature = temperature
+        if head == "score" and isinstance(options, TrainOptions):
+            raise ValueError("a score head only infers: give it EngineOptions")
         if not distributed:
             self._options.check_ranks(1)
         self._ranks = Ranks.join(self._options) if distributed else Ranks()
@@ -62,8 +62,10 @@ class Engine:
 
     @torch.no_grad()
     def infer(self, batch: DataProto, outputs: Collection[str]) -> DataProto:
-        """The named outputs as token fields, zero outside `loss_mask`."""
+        """The named outputs as token fields, zero outside `loss_mask`. `score` is `[rows, labels]`."""
         self._check(outputs)
+        if self._head == "score":
+            return self._score(batch)
         size = len(batch.flat("tokens"))
         scored = batch.select("tokens", "loss_mask")
         scored.set_flat("place", torch.arange(size))
@@ -79,6 +81,7 @@ class Engine:
             self._run(rows_with_loss(batch), finish)
         return DataProto(batch.offsets, {name: result.cpu() for name, result in results.items()})
 
+    @torch.enable_grad()
     def update(self, batch: DataProto, loss: Loss, lr: float | None = None) -> Metrics:
         """One step, by default at the peak rate. Returns `loss`, its metrics, and the optimizer's."""
         self._check(loss.outputs)
@@ -164,6 +167,17 @@ class Engine:
         if unknown := set(outputs) - set(_OUTPUTS[self._head]):
             raise ValueError(f"a {self._head} head gives {_OUTPUTS[self._head]}, not {sorted(unknown)}")
 
+    def _score(self, batch: DataProto) -> DataProto:
+        classifier = self.backend.network
+        scores = torch.zeros(len(batch), classifier.model.config.num_labels, device=self.device)
+
+        def finish(micro: MicroBatch, logits: Tensor) -> None:
+            scores[micro.rows] = logits.float()
+
+        with self._on_device():
+            self._run(classifier.rows(batch), finish)
+        return DataProto(batch.offsets, row_fields={"score": scores.cpu()})
+
     def _outputs(
         self, micro: MicroBatch, hidden: Tensor, part: DataProto, names: Collection[str]
     ) -> dict[str, Tensor]:
@@ -175,10 +189,9 @@ class Engine:
             own = ids if micro.held is None else ids[micro.held]
             squares = "sum_prob_squared" in names
             found = _named(token_stats(hidden, network.head(self._temperature), own, sum_squares=squares))
-        if micro.held is None:
+        if (ulysses := self.backend.ulysses) is None or micro.held is None:
             return {name: found[name] for name in names}
-        group = self._ranks.sequence
-        return {name: ulysses.join(found[name], micro.held, len(ids), group) for name in sorted(names)}
+        return {name: ulysses.join(found[name], micro.held, len(ids)) for name in sorted(names)}
 
     def _from_each_share(self, value: T) -> list[T]:
         """The values of all ranks, but only once for ranks that are given the same rows."""
@@ -194,43 +207,21 @@ class Engine:
 
     def _run(self, rows: list[Row], finish: Finish, begin: Callable[[], None] = lambda: None) -> None:
         """Passes all the rows through the model. Out of memory, it begins again on a smaller plan."""
-
-        def finish_any(micro: MicroBatch, hidden: Tensor) -> Tensor | None:
-            if micro.rows != [-1]:
-                return finish(micro, hidden)
-            return hidden.sum() if hidden.requires_grad else None  # a filler has no sources: this is zero
-
-        memory = self.backend.memory
+        memory, slices = self.backend.memory, self._ranks.sequence.size
+        prompt = max((int(row.sources[0]) for row in rows), default=0) if self.backend.packs else 0
+        lay_out = pack if self.backend.packs else pad
+        alone = self._head == "score" and not self.backend.network.takes_padding
         while True:
             begin()
-            try:
-                return self.backend.run(self._micro_batches(rows), finish_any)
-            except torch.OutOfMemoryError as error:
-                if self._ranks.world.size > 1:
-                    raise
-                reason = str(error)
-            # Only out here is the failed pass freed, which the exception refers to.
-            gc.collect()
+            budget = 1 if alone else slices * memory.token_budget(prompt // slices)
+            if (reason := self.backend.run(lay_out(rows, budget, self.device), finish)) is None:
+                return
             if not memory.shrink():
                 raise UserError(
                     f"One row does not fit in the memory of {self.device}. Lower rollout.max_tokens, "
                     "rollout.cache_tokens or data.max_prompt_tokens, and leave recompute and "
                     f"offload_optimizer at null.\n{reason}"
                 )
-
-    def _micro_batches(self, rows: list[Row]) -> Iterator[MicroBatch]:
-        sequence, packs = self._ranks.sequence, self.backend.packs
-        prompt = max((int(row.sources[0]) for row in rows), default=0) if packs else 0
-        budget = sequence.size * self.backend.memory.token_budget(prompt // sequence.size)
-        lay_out = pack if packs else pad
-        micro_batches = lay_out(rows, budget, self.device)
-        if self._ranks.shards.size > 1:  # they gather each block together, so they make equally many passes
-            queue = collections.deque(micro_batches)
-            spare = filler(int(probe_tokens(self.backend.network.model, 1)))
-            for _ in range(max(self._ranks.world.gather(len(queue))) - len(queue)):
-                queue.extend(lay_out([spare], budget, self.device))
-            micro_batches = (queue.popleft() for _ in range(len(queue)))
-        return (ulysses.split(micro, sequence) if sequence.size > 1 else micro for micro in micro_batches)
 
 
 def _named(stats: TokenStats) -> dict[str, Any]:

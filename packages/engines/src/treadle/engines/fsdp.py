@@ -3,22 +3,27 @@
 import collections
 import concurrent.futures
 import contextlib
+import gc
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from treadle.engines import checkpoint, export, models, ulysses
+from treadle.engines import checkpoint, export, models
+from treadle.engines.classifier import Classifier
+from treadle.engines.lockstep import Lockstep
 from treadle.engines.memory import Costs, MemoryPlan
 from treadle.engines.network import HeadKind, Network
 from treadle.engines.optimizer import Optimizer
 from treadle.engines.options import EngineOptions, TrainOptions
-from treadle.engines.packing import MicroBatch
+from treadle.engines.packing import MicroBatch, filler
 from treadle.engines.ranks import Ranks
 from treadle.engines.sharding import Sharding, is_sharded, local
+from treadle.engines.ulysses import Ulysses
 from treadle.protocol import UserError
 
 # Takes a micro-batch and the hidden states at its sources; in training, returns its loss.
@@ -26,7 +31,6 @@ Finish = Callable[[MicroBatch, Tensor], Tensor | None]
 Tensors = Iterator[tuple[str, Tensor]]
 
 _HOST = torch.device("cpu")
-_COPY_SHARE = 0.8  # of the host's free memory, that a checkpoint's copy may take
 
 
 class FsdpBackend:
@@ -44,25 +48,26 @@ class FsdpBackend:
         self._dtype = models.compute_dtype(model.dtype, device)
         self._sharding = Sharding(ranks.shards, device, self._dtype) if ranks.shards.size > 1 else None
         self._read = self._sharding.read if self._sharding else models.read_model
+        self._lockstep = Lockstep()
         self._saving: list[Future[None]] = []
         trains = isinstance(options, TrainOptions)
 
-        loaded = models.place(self._read(model, self._dtype), device)
+        loaded = models.place(self._read(model, self._dtype, classifier=head == "score"), device)
         with self._sharding.streaming(loaded) if self._sharding else contextlib.nullcontext():
-            models.adapt(loaded, model)
-            self.network = Network(loaded, head)
+            models.adapt(loaded, model, classifier=head == "score")
+            self.network: Any = Classifier(loaded) if head == "score" else Network(loaded, head)
             if not trains:
                 self.network.requires_grad_(False)
-            if not any(parameter.requires_grad for parameter in self.network.parameters()) and trains:
+            elif not any(parameter.requires_grad for parameter in self.network.parameters()):
                 raise UserError(f"model.path: {model.path} has no trainable parameters.")
             costs = Costs.of(self.network) if trains else None
         self.packs = models.packs(loaded)
-        if ranks.sequence.size > 1:
-            ulysses.check(loaded, ranks.sequence.size)
+        self._filler_token = int(models.probe_tokens(loaded, 1))
+        self.ulysses = Ulysses(loaded, ranks.sequence, self._lockstep) if ranks.sequence.size > 1 else None
 
         masters = self._read_masters(model)
         if self._sharding:
-            self._sharding.wrap(self.network, masters)
+            self._sharding.wrap(self.network, masters, self._lockstep)
             costs = costs and costs.beside(self._sharding.working_bytes(self.network))
         self.optimizer: Optimizer | None = None
         if isinstance(options, TrainOptions):
@@ -74,17 +79,31 @@ class FsdpBackend:
             models.compile_blocks(loaded)
         self._recomputation = models.Recomputation(loaded)
 
-    def run(self, micro_batches: Iterable[MicroBatch], finish: Finish) -> None:
-        for micro in micro_batches:
-            self._recomputation.count = self.memory.begin_pass(
-                micro.inputs["input_ids"].numel(), len(micro.rows)
+    def run(self, micro_batches: Iterator[MicroBatch], finish: Finish) -> str | None:
+        """If any rank runs out of memory, all say why, and hold its pass as their `memory.last_pass`."""
+        if self._sharding:  # ranks gather each block together, so they make equally many passes
+            queue = collections.deque(micro_batches)
+            queue.extend(
+                self._filler() for _ in range(max(self._ranks.world.gather(len(queue))) - len(queue))
             )
-            loss = finish(micro, self.network(sources=micro.sources, **micro.inputs))
-            if loss is not None:
-                loss.backward()
-            del loss  # its graph's small nodes would keep the freed activations from merging in the heap
-            if self._sharding:
-                self._sharding.end_pass()
+            micro_batches = (queue.popleft() for _ in range(len(queue)))
+        if self.ulysses:
+            micro_batches = map(self.ulysses.split, micro_batches)
+        failure = None
+        try:
+            for micro in micro_batches:
+                self._begin_pass(micro)
+                self._pass(micro, finish)
+        except torch.OutOfMemoryError as error:
+            failure = str(error), self.memory.last_pass
+        if failure:
+            gc.collect()  # only out here is the failed pass freed, which the exception refers to
+            if self._sharding or self.ulysses:
+                self._keep_in_step(itertools.chain([micro], micro_batches), finish, failure[0])
+        if (first := next(filter(None, self._ranks.world.gather(failure)), None)) is None:
+            return None
+        reason, self.memory.last_pass = first
+        return reason
 
     def weights(self) -> dict[str, Tensor]:
         """The language model's parameters, which may be sharded. A tied one appears once."""
@@ -117,7 +136,7 @@ class FsdpBackend:
     def save_in_background(self, path: str | Path) -> Future[None]:
         concurrent.futures.wait(self._saving)  # so that there is one copy at most
         size = 3 * sum(master.nbytes for master in self._optimizer().masters.values())
-        if all(self._ranks.world.gather(size < _COPY_SHARE * models.free_memory(_HOST))):
+        if all(self._ranks.world.gather(size < self.memory.spare_host_memory())):
             state = self._state(optimizer=True, take=lambda tensor: tensor.to(_HOST, copy=True))
             self._saving = [checkpoint.save_in_background(state, path, self._ranks.background, self._device)]
             return self._saving[0]
@@ -143,6 +162,36 @@ class FsdpBackend:
                 self.optimizer.share_with_model(anywhere=self.memory.optimizer_device != _HOST)
         if optimizer and self.optimizer:
             self.optimizer.to(device)
+
+    def _begin_pass(self, micro: MicroBatch, *, again: bool = False) -> None:
+        self._recomputation.count = self.memory.begin_pass(micro.inputs["input_ids"].numel(), len(micro.rows))
+        self._lockstep.begin_pass(again=again)
+
+    def _pass(self, micro: MicroBatch, finish: Finish) -> None:
+        hidden = self.network(sources=micro.sources, **micro.inputs)
+        # A filler has no sources, so its sum is a zero that reaches every block.
+        loss = finish(micro, hidden) if micro.rows else hidden.sum()
+        del hidden
+        if loss is not None and torch.is_grad_enabled():
+            loss.backward()
+        elif self._sharding:
+            self._sharding.end_pass()
+
+    def _filler(self) -> MicroBatch:
+        return filler(self._filler_token, self.packs, self._device)
+
+    def _keep_in_step(self, left: Iterable[MicroBatch], finish: Finish, reason: str) -> None:
+        """Makes the collectives that are left of the failed pass, and those of the later ones."""
+        if self._sharding:
+            if not self._sharding.recovers:
+                raise UserError(
+                    f"{self._device} ran out of memory, and FSDP in torch {torch.__version__} cannot begin "
+                    f"again. Lower micro_batch_tokens, or set recompute.\n{reason}"
+                )
+            self._sharding.end_pass()
+        for index, micro in enumerate(left):
+            self._begin_pass(micro, again=index == 0)
+            self._pass(self.ulysses.hollow(micro) if self.ulysses else self._filler(), finish)
 
     def _optimizer(self) -> Optimizer:
         if self.optimizer is None:

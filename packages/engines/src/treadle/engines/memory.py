@@ -21,6 +21,7 @@ from treadle.engines.ranks import Group
 _HOST = torch.device("cpu")
 _ALONE = Group()
 _USABLE = 0.85  # of free memory; the rest is for fragmentation and for short-lived tensors
+_SPARE = 0.7  # of free host memory
 _SMALLEST_PASS = 4096  # tokens for which the optimizer must leave room
 
 
@@ -106,7 +107,7 @@ class MemoryPlan:
         self.optimizer_device: torch.device | None = None
         self._room: float | None = None
         self._token_limit = sys.maxsize  # lowered when memory runs out
-        self._last_pass = (0, 0, 0)  # its tokens, rows and recomputed blocks
+        self.last_pass = (0, 0, 0)  # its tokens, rows and recomputed blocks
 
     def place_optimizer(self) -> None:
         """Engines that share a device all do this before any of them computes."""
@@ -133,12 +134,17 @@ class MemoryPlan:
         count = 0
         if self._costs and self._recompute is not False:
             count = self._costs.recomputed(0 if self._recompute else self._measured_room(), tokens)
-        self._last_pass = (tokens, rows, count)
+        self.last_pass = (tokens, rows, count)
         return count
+
+    def spare_host_memory(self) -> float:
+        """What may be taken for a while, without starving the passes or anything else on the host."""
+        passes = self._costs.activations(_SMALLEST_PASS, 0) if self._costs and self._device == _HOST else 0
+        return _SPARE * (free_memory(_HOST) - passes)
 
     def shrink(self) -> bool:
         """Plans for less memory than the last pass ran out of. False if there is no way left."""
-        tokens, rows, recomputed = self._last_pass
+        tokens, rows, recomputed = self.last_pass
         if rows > 1:
             self._token_limit = tokens // 2
         elif self._costs and self._recompute is None and recomputed < self._costs.blocks:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-HeadKind = Literal["logp", "value"]
+HeadKind = Literal["logp", "value", "score"]
 
 
 class Network(nn.Module):

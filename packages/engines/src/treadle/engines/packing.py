@@ -1,5 +1,6 @@
 """Lays a batch out as the model's inputs, in micro-batches. The shift by one happens here."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
@@ -43,9 +44,10 @@ def rows_with_loss(batch: DataProto) -> list[Row]:
     return rows
 
 
-def filler(token: int) -> Row:
-    """For a rank that has to make a pass with the others, and has no rows left."""
-    return Row(-1, np.full(2, token, np.int64), np.empty(0, np.int64))
+def filler(token: int, packed: bool, device: torch.device) -> MicroBatch:
+    """A micro-batch of no rows, for a rank that has to make a pass with the others."""
+    row = Row(0, np.full(2, token, np.int64), np.empty(0, np.int64))
+    return dataclasses.replace(next((pack if packed else pad)([row], 2, device)), rows=[])
 
 
 def pack(rows: list[Row], budget: int, device: torch.device) -> Iterator[MicroBatch]:

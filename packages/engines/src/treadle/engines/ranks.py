@@ -33,11 +33,11 @@ class Group:
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """An `OSError` on any rank is raised on all of them."""
+        """When the block fails on one rank, it raises `OSError` on the others."""
         try:
             yield
-        except OSError as error:
-            self.gather(str(error))
+        except Exception as error:
+            self.gather(repr(error))
             raise
         for rank, reason in enumerate(self.gather(None)):
             if reason is not None:

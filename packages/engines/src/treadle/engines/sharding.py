@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import ctypes
 import functools
 import os
 import threading
@@ -11,16 +12,14 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from treadle.engines import models
+from treadle.engines.lockstep import Counted, Lockstep, all_gather, reduce_scatter
 from treadle.engines.ranks import Group
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
-
-    from treadle.engines.network import Network
 
 _ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # or else transformers' threads read the whole model ahead
 
@@ -48,9 +47,11 @@ class Sharding:
         self._lengths: dict[Tensor, int] = {}  # of the parameters that are cut, until FSDP takes them
         self._root: Any = None
 
-    def read(self, options: models.ModelOptions, dtype: torch.dtype) -> PreTrainedModel:
+    def read(
+        self, options: models.ModelOptions, dtype: torch.dtype, *, classifier: bool = False
+    ) -> PreTrainedModel:
         """`models.read_model`, with each parameter cut as soon as transformers has converted it."""
-        config = models.load_config(options).get_text_config()
+        config = models.load_config(options, classifier=classifier).get_text_config()
         thread = threading.current_thread()
 
         def cut(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
@@ -63,9 +64,10 @@ class Sharding:
                 self._lengths[parameter] = len(parameter)
                 size = self._shard_length(len(parameter))
                 parameter.data = _padded(parameter.data[self._group.rank * size :][:size], size)
+                _trim_heap()
 
         with nn.modules.module.register_module_parameter_registration_hook(cut), _set(_ONE_AT_A_TIME):
-            return models.read_model(options, dtype)
+            return models.read_model(options, dtype, classifier=classifier)
 
     @contextlib.contextmanager
     def streaming(self, model: PreTrainedModel) -> Iterator[None]:
@@ -90,6 +92,7 @@ class Sharding:
             while parked:
                 parameter, shard = parked.popitem()
                 parameter.data = shard
+            _trim_heap()
 
         with contextlib.ExitStack() as hooks:
             for block in blocks:
@@ -97,20 +100,21 @@ class Sharding:
                 hooks.enter_context(block.register_forward_hook(leave, always_call=True))
             yield
 
-    def wrap(self, network: Network, masters: dict[str, Tensor]) -> None:
+    def wrap(self, network: Any, masters: dict[str, Tensor], lockstep: Lockstep) -> None:
         """Hands the network to FSDP. Its shards are the masters, so it takes them out of `masters`."""
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # slow to import
 
         names = {parameter: name for name, parameter in network.named_parameters()}
         whole = {p for p in names if not p.dim() or p.dtype != self._dtype}
-        whole |= set(network.value_head.parameters()) if network.value_head else set()
+        whole |= names.keys() - set(network.model.parameters())  # a head that runs after the network
         policy = MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False)
         for unit in (*_blocks(network.model), network):
             own = [parameter for parameter in unit.parameters() if parameter in names]  # not yet FSDP's
             for parameter in own:
                 source = parameter if parameter in whole else masters.pop(names[parameter], parameter)
                 parameter.data = self._take_whole(source)
-                self._lengths.pop(parameter, None)
+                if source is not parameter:
+                    source.data = source.new_empty(0)  # its model may not be collected yet
             # The output layer is used after the network's forward pass, so the root stays whole.
             wrapped: Any = fully_shard(
                 unit,
@@ -121,14 +125,25 @@ class Sharding:
             )
             wrapped.set_gradient_divide_factor(1.0)
             wrapped.set_force_sum_reduction_for_comms(True)
+            wrapped.set_custom_all_gather(Counted(lockstep, all_gather))
+            wrapped.set_custom_reduce_scatter(Counted(lockstep, reduce_scatter))
             for parameter in set(own) - whole:
                 parameter.data = parameter.new_empty(0)  # `names` keeps it alive
+            _trim_heap()
         self._root = network
         self._lengths.clear()
-        _reduce_unused_parameters(network)
+        _reduce_unused_parameters(network, whole)
+
+    @property
+    def recovers(self) -> bool:
+        """Whether this version of FSDP can go on after a pass that has failed."""
+        return hasattr(self._root, "reset_iter_state")
 
     def end_pass(self) -> None:
-        self._root.reshard()  # a backward pass does so itself
+        """For one that no backward pass has ended. Frees whole weights, and FSDP's notes of the pass."""
+        if self.recovers:
+            self._root.reset_iter_state()
+        self._root.reshard()
 
     def whole(self, sharded: Tensor, dtype: torch.dtype | None) -> Tensor:
         return self._gather(local(sharded).to(self._device, dtype), len(sharded))
@@ -140,7 +155,7 @@ class Sharding:
         mesh = _mesh(self._group, tensor.device.type)
         return DTensor.from_local(tensor, mesh, [Shard(0)], shape=like.shape, stride=like.stride())
 
-    def working_bytes(self, network: Network) -> int:
+    def working_bytes(self, network: Any) -> int:
         """What FSDP takes in a backward pass, beside the shards: whole weights, gradients and buffers."""
         blocks = [sum(p.numel() for p in block.parameters()) for block in _blocks(network.model)]
         rest = sum(parameter.numel() for parameter in network.parameters()) - sum(blocks)
@@ -159,7 +174,7 @@ class Sharding:
         size = self._shard_length(length)
         whole = shard.new_empty(size * self._group.size, *shard.shape[1:])
         shard = shard.contiguous() if len(shard) == size else _padded(shard, size)
-        dist.all_gather(list(whole.split(size)), shard, self._group.handle)
+        all_gather(whole, shard, self._group.handle)
         return whole[:length]
 
 
@@ -169,7 +184,7 @@ def _blocks(model: PreTrainedModel) -> list[nn.Module]:
     return [block for block in models.blocks_of(model) if all(uses[p] == 1 for p in block.parameters())]
 
 
-def _reduce_unused_parameters(network: Network) -> None:
+def _reduce_unused_parameters(network: Any, whole: set[Tensor]) -> None:
     """FSDP reduces only the gradients that exist, so ranks that used different experts would not match.
 
     The missing ones become zeros when the backward pass reaches a block's input, or the embeddings.
@@ -183,7 +198,8 @@ def _reduce_unused_parameters(network: Network) -> None:
     def watch(tensors: Iterable[Any], parameters: Iterable[Tensor]) -> None:
         first = next((x for x in tensors if isinstance(x, Tensor) and x.requires_grad), None)
         if first is not None and torch.is_grad_enabled():
-            first.register_hook(functools.partial(fill, [p for p in parameters if p.requires_grad]))
+            reduced = [p for p in parameters if p.requires_grad and p not in whole]
+            first.register_hook(functools.partial(fill, reduced))
 
     def before(block: nn.Module, args: Any, kwargs: Any) -> None:
         watch((*args, *kwargs.values()), block.parameters())
@@ -201,6 +217,12 @@ def _mesh(group: Group, device_type: str) -> Any:
     from torch.distributed.device_mesh import DeviceMesh
 
     return DeviceMesh.from_group(group.handle, device_type)
+
+
+def _trim_heap() -> None:
+    """Whole tensors leave holes between the shards, which glibc would keep: as much as the whole model."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _padded(rows: Tensor, length: int) -> Tensor:

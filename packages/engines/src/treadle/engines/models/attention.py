@@ -61,12 +61,15 @@ def cache_bytes_per_token(model: PreTrainedModel) -> int:
     return sum(sizes)
 
 
+def keep_soft_cap(model: PreTrainedModel) -> None:
+    """transformers' default attention ignores it."""
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")
+
+
 def plug_in_attention(model: PreTrainedModel) -> None:
     """Switches `model` to packed inputs if attention alone mixes its tokens, in a way that we cover."""
     config = model.config.get_text_config()
-    # transformers' default attention ignores a soft cap.
-    if getattr(config, "attn_logit_softcapping", None):
-        model.set_attn_implementation("eager")
     layer_types = set(getattr(config, "layer_types", None) or ())
     if not model._can_set_attn_implementation() or not layer_types <= {"full_attention", "sliding_attention"}:
         return

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 import transformers
 
-from treadle.engines.models.attention import packs, plug_in_attention
+from treadle.engines.models.attention import keep_soft_cap, packs, plug_in_attention
 from treadle.engines.models.device import compute_dtype
 from treadle.engines.models.fusion import fuse_layers, fuse_rotations
 from treadle.engines.models.probing import is_causal
@@ -18,6 +18,12 @@ from treadle.protocol import UserError, option
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+# By `classifier`: transformers' class, its table of the families that have one, and our name for it.
+_KINDS = {
+    False: ("AutoModelForCausalLM", "MODEL_FOR_CAUSAL_LM_MAPPING", "causal language model"),
+    True: ("AutoModelForSequenceClassification", "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING", "classifier"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,16 +39,14 @@ class ModelOptions:
     trust_remote_code: bool = option(False, "Allow Python code that comes with the model to run.")
 
 
-def load_config(options: ModelOptions) -> PreTrainedConfig:
+def load_config(options: ModelOptions, *, classifier: bool = False) -> PreTrainedConfig:
     with _reading(options):
         config = transformers.AutoConfig.from_pretrained(
             options.path, trust_remote_code=options.trust_remote_code
         )
-    remote = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    if not remote and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise UserError(
-            f"model.path: {options.path} is a {config.model_type} model, not a causal language model."
-        )
+    auto, known, kind = _KINDS[classifier]
+    if auto not in getattr(config, "auto_map", {}) and type(config) not in getattr(transformers, known):
+        raise UserError(f"model.path: {options.path} is a {config.model_type} model, not a {kind}.")
     _override(config, options.overrides, "model.overrides")
     return config
 
@@ -58,11 +62,11 @@ def load_tokenizer(options: ModelOptions) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def read_model(options: ModelOptions, dtype: torch.dtype) -> PreTrainedModel:
+def read_model(options: ModelOptions, dtype: torch.dtype, *, classifier: bool = False) -> PreTrainedModel:
     """The model as transformers gives it: on the CPU, and in eval mode, so without dropout."""
-    config = load_config(options)
+    config = load_config(options, classifier=classifier)
     with _reading(options):
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        model, report = getattr(transformers, _KINDS[classifier][0]).from_pretrained(
             options.path,
             config=config,
             dtype=dtype,
@@ -96,11 +100,13 @@ def place(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:
     return model
 
 
-def adapt(model: PreTrainedModel, options: ModelOptions) -> None:
+def adapt(model: PreTrainedModel, options: ModelOptions, *, classifier: bool = False) -> None:
     """Gives `model` those of treadle's kernels that it can take."""
-    if not is_causal(model):
+    if not classifier and not is_causal(model):
         raise UserError(f"model.path: the tokens of {options.path} see later ones, so it is no causal model.")
-    plug_in_attention(model)
+    keep_soft_cap(model)
+    if not classifier:
+        plug_in_attention(model)
     fuse_layers(model)
     if packs(model) and model.device.type == "cpu" and not options.compile:  # the compiler fuses them itself
         fuse_rotations(model)

@@ -1,12 +1,14 @@
 """Real gloo ranks that many tests share, since starting one takes seconds."""
 
 import datetime
-import multiprocessing
+import multiprocessing.forkserver
 import os
+import sys
 import tempfile
 import traceback
 
 import cloudpickle
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -18,6 +20,9 @@ class RankPool:
         # The ranks are forks of one process that has imported the libraries.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["rank_imports"])
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PYTHONPATH", os.pathsep.join(sys.path))  # or else it does not find them
+            multiprocessing.forkserver.ensure_running()
         self._home = tempfile.TemporaryDirectory()
         self._pipes, self._processes, self._world, self._worlds = [], [], None, 0
         for rank in range(size):

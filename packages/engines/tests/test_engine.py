@@ -192,6 +192,18 @@ def test_a_loaded_engine_goes_on_as_the_saved_one_does(family, dtype, tmp_path):
     )
 
 
+def test_one_rank_saves_to_a_url_in_the_background_while_it_trains():
+    first, second = (make_engine(options=TrainOptions(lr=1e-2)) for _ in range(2))
+    first.update(make_batch(0), WEIGHTED)
+    written = first.save_in_background("memory://runs/one")
+    expected = first.update(make_batch(1), WEIGHTED)
+    written.result()
+    second.load("memory://runs/one")
+    assert second.update(make_batch(1), WEIGHTED) == expected
+    with pytest.raises(OSError, match="cannot save unheard-of://"):
+        first.save("unheard-of://runs/one")
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3_moe", "gpt2"])
 def test_the_export_holds_the_masters_and_keeps_its_ties(family, tmp_path):
     engine = make_engine(family, TrainOptions(lr=1e-2), dtype="bfloat16")

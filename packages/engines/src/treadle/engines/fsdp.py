@@ -55,7 +55,7 @@ class FsdpBackend:
         loaded = models.place(self._read(model, self._dtype, classifier=head == "score"), device)
         with self._sharding.streaming(loaded) if self._sharding else contextlib.nullcontext():
             models.adapt(loaded, model, classifier=head == "score")
-            self.network: Any = Classifier(loaded) if head == "score" else Network(loaded, head)
+            self.network = _network(loaded, head)
             if not trains:
                 self.network.requires_grad_(False)
             elif not any(parameter.requires_grad for parameter in self.network.parameters()):
@@ -226,6 +226,10 @@ class FsdpBackend:
         rounded = [name for name, p in named if p.requires_grad and p.dtype != torch.float32]
         exact = dict(self._read(model, torch.float32).named_parameters(prefix="model")) if rounded else {}
         return {name: exact[name] for name in rounded}
+
+
+def _network(model: Any, head: HeadKind) -> Any:
+    return Classifier(model) if head == "score" else Network(model, head)
 
 
 def _lend(tensors: Tensors, receive: Callable[[Tensors], None]) -> None:

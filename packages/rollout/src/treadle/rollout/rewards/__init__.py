@@ -1,17 +1,45 @@
-"""Reward functions, and the worker processes that run them."""
+"""Reward functions and models, and the worker processes that run them."""
 
-from treadle.rollout.rewards.builtin import exact_match, gsm8k, last_number
-from treadle.rollout.rewards.pool import RewardFailure, RewardOptions, RewardPool, Score
-from treadle.rollout.rewards.worker import describe_error, load_function
+from treadle.rollout.rewards.batcher import Batcher
+from treadle.rollout.rewards.builtin import (
+    exact_match,
+    gsm8k,
+    last_number,
+    math_verify,
+    multiple_choice,
+    reasoning_gym,
+    regex_format,
+)
+from treadle.rollout.rewards.classifier import ClassifierOptions, Logits
+from treadle.rollout.rewards.code import code_tests
+from treadle.rollout.rewards.combined import Rewards, add_part
+from treadle.rollout.rewards.judge import JudgeOptions
+from treadle.rollout.rewards.options import Function, RewardFailure, RewardOptions, Score
+from treadle.rollout.rewards.pool import RewardPool
+from treadle.rollout.rewards.worker import RewardWorker, as_figures, describe_error, load_function
 
 __all__ = [
+    "Batcher",
+    "ClassifierOptions",
+    "Function",
+    "JudgeOptions",
+    "Logits",
     "RewardFailure",
     "RewardOptions",
     "RewardPool",
+    "RewardWorker",
+    "Rewards",
     "Score",
+    "add_part",
+    "as_figures",
+    "code_tests",
     "describe_error",
     "exact_match",
     "gsm8k",
     "last_number",
     "load_function",
+    "math_verify",
+    "multiple_choice",
+    "reasoning_gym",
+    "regex_format",
 ]

@@ -1,12 +1,29 @@
 """The rewards that a config can name. Workers load this file alone, so it imports nothing of treadle."""
 
+import functools
+import json
 import re
+from collections.abc import Callable
 from decimal import Decimal
+from typing import Any
 
-__all__ = ["exact_match", "gsm8k", "last_number"]
+__all__ = [
+    "exact_match",
+    "gsm8k",
+    "last_number",
+    "math_verify",
+    "multiple_choice",
+    "reasoning_gym",
+    "regex_format",
+]
 
 # A minus straight after a digit or a bracket subtracts; it is not a sign.
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+# A letter after "answer" or in a box, or else one that is all of the response or starts it as "B)" does.
+_STATED_CHOICE = re.compile(
+    r"(?:(?i:\banswer)(?:\W+is)?|\\boxed)(?:\W|\\text\w*)*([A-Z])\b(?!'|(?<=[AI]) (?!is|because)[a-z])"
+)
+_BARE_CHOICE = re.compile(r"\W*([A-Z])(?:\W*$|[).:]\s)")
 
 
 def exact_match(solution_str: str, ground_truth: object) -> float:
@@ -29,6 +46,57 @@ def gsm8k(solution_str: str, ground_truth: object) -> float:
     return float(_numbers(rest)[:1] == [_answer(ground_truth)] and bool(marker))
 
 
+def math_verify(solution_str: str, ground_truth: object) -> float:
+    """1 if the final answer equals the answer, or one of a list of them, as Math-Verify reads them."""
+    from math_verify import parse, verify
+
+    answers = [str(answer) for answer in (ground_truth if isinstance(ground_truth, list) else [ground_truth])]
+    marked = [text if re.search(r"\\boxed|(?<!\\)\$.+\$", text) else rf"\boxed{{{text}}}" for text in answers]
+    if not (expected := [found for text in marked for found in parse(text)]):
+        raise ValueError(f"the answer {ground_truth!r} cannot be read as maths")
+    return float(verify(expected, parse(_after_reasoning(solution_str))))
+
+
+def multiple_choice(solution_str: str, ground_truth: object) -> float:
+    """1 if the last letter that the response gives as its answer is right. An answer of 0 means A."""
+    right = (
+        chr(ord("A") + ground_truth) if type(ground_truth) is int else str(ground_truth).strip("(). ").upper()
+    )
+    if not re.fullmatch("[A-Z]", right):
+        raise ValueError(f"the answer {ground_truth!r} is no letter and no index")
+    text = _after_reasoning(solution_str)
+    stated, bare = _STATED_CHOICE.findall(text), _BARE_CHOICE.match(text)
+    return float((stated[-1] if stated else bare and bare[1]) == right)
+
+
+def regex_format(solution_str: str, pattern: str) -> float:
+    """1 if `pattern` matches the whole response, apart from white space around it. A dot matches any line."""
+    return float(bool(re.fullmatch(pattern, solution_str.strip(), re.DOTALL)))
+
+
+def reasoning_gym(solution_str: str, extra_info: dict[str, Any], ground_truth: object = None) -> float:
+    """What a Reasoning Gym task gives the last `<answer>`, or else the whole response.
+
+    `extra_info["metadata"]` is that of the task's entry, as it is or as JSON.
+    """
+    metadata = extra_info["metadata"]
+    metadata = json.loads(metadata) if isinstance(metadata, str) else metadata
+    text = _after_reasoning(solution_str)
+    answer = text.rpartition("<answer>")[2].partition("</answer>")[0].strip()
+    return _gym_scorer(metadata["source_dataset"])(answer, {"answer": ground_truth, "metadata": metadata})
+
+
+@functools.cache
+def _gym_scorer(task: str) -> Callable[..., float]:
+    from reasoning_gym import get_score_answer_fn
+
+    return get_score_answer_fn(task)
+
+
+def _after_reasoning(text: str) -> str:
+    return text.rpartition("</think>")[2]
+
+
 def _answer(ground_truth: object) -> Decimal:
     if isinstance(ground_truth, float):
         return Decimal(str(ground_truth))
@@ -38,6 +106,5 @@ def _answer(ground_truth: object) -> Decimal:
 
 
 def _numbers(text: str) -> list[Decimal]:
-    return [
-        Decimal(re.sub("[$,]", "", found)) for found in _NUMBER.findall(text.replace("\N{MINUS SIGN}", "-"))
-    ]
+    text = text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",").replace("\\$", "$")
+    return [Decimal(re.sub("[$,]", "", found)) for found in _NUMBER.findall(text)]

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import importlib
+import importlib.util
+import itertools
 import json
 import os
 import pickle
@@ -10,31 +12,17 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any, Self
 
-from treadle.protocol import UserError, option
+from treadle.protocol import UserError
 from treadle.rollout.rewards import builtin, worker
-
-Score = dict[str, float]  # `score`, and any other figures
+from treadle.rollout.rewards.batcher import Batcher
+from treadle.rollout.rewards.options import BUILT_IN, RewardFailure, RewardOptions, Score
 
 _IMPORT_TIMEOUT = 300  # seconds; a reward's file may load a model
-
-
-@dataclass(frozen=True, kw_only=True)
-class RewardOptions:
-    """What scores a response."""
-
-    function: str | Callable[..., Any] = option(
-        ..., f"file.py:name, package.module:name, or a built-in: {', '.join(builtin.__all__)}.", path=True
-    )
-    timeout: float = option(30.0, "The seconds after which a call is killed, and counts as failed.", gt=0)
-    workers: int = option(4, "The most worker processes. They start as they are needed.", ge=1)
-
-
-class RewardFailure(Exception):
-    """A call that hung, raised, ended two workers, or returned no finite number."""
+_GRACE = 1  # seconds for a worker to report an async call's timeout itself
+_EXTRAS = {"math_verify": "math", "reasoning_gym": "gym"}  # built-ins that are named for their library
 
 
 class _Died(RewardFailure):
@@ -46,108 +34,164 @@ class RewardPool:
 
     def __init__(self, options: RewardOptions) -> None:
         self._options = options
-        self._function = options.function
-        if self._function in builtin.__all__:
-            self._function = f"{builtin.__file__}:{self._function}"
-        elif isinstance(self._function, str) and ":" not in self._function:
+        (function,) = options.functions
+        if function in _EXTRAS and not importlib.util.find_spec(str(function)):
             raise UserError(
-                f"reward.function: {self._function!r} is not a built-in ({', '.join(builtin.__all__)}). "
+                f"reward.function: {function} needs `pip install treadle[{_EXTRAS[str(function)]}]`."
+            )
+        if function in builtin.__all__:
+            function = f"{builtin.__file__}:{function}"
+        elif isinstance(function, str) and ":" not in function:
+            raise UserError(
+                f"reward.function: {function!r} is not a built-in ({', '.join(BUILT_IN)}). "
                 "Name your own as file.py:name or package.module:name."
             )
-        self.required: list[str] = []  # the arguments for which the function has no default
-        self._idle: list[_Worker] = []
-        self._places = asyncio.Semaphore(options.workers)
+        # Plain pickle sends only a function's name, which a lambda or a notebook's function lacks.
+        self._dump = (pickle if isinstance(function, str) else importlib.import_module("cloudpickle")).dumps
+        self._function = function
+        self._workers = [self._new_worker(rank) for rank in range(options.workers)]
+        self._places: asyncio.LifoQueue[_Worker] = asyncio.LifoQueue()  # the last one used is warm
+        self._alone = asyncio.Semaphore(options.workers)
+        self._batcher = Batcher(self._score_batch, options.batch_size, options.workers)
 
     async def __aenter__(self) -> Self:
         try:
-            self._idle.append(await _Worker.start(self._function))
+            signature = await self._workers[0].start()
         except RewardFailure as failure:
             raise UserError(f"reward.function: cannot load {self._options.function}: {failure}") from None
-        self.required = self._idle[0].required
+        self.required: list[str] = signature["required"]  # the arguments that have no default
+        self.taken_options: list[str] = signature["options"]
+        self._names, self._batched = signature["names"], signature["batched"]
+        self._shared = signature["concurrent"]
+        for place in self._workers[::-1] * (self._options.concurrency if self._shared else 1):
+            self._places.put_nowait(place)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        while self._idle:
-            self._idle.pop().kill()
+        await self._batcher.close()
+        for process in self._workers:
+            process.close()
 
     async def score(
-        self, *, data_source: str, solution_str: str, ground_truth: Any, extra_info: Any
+        self,
+        *,
+        data_source: str,
+        solution_str: str,
+        ground_truth: Any,
+        extra_info: Any,
+        messages: Sequence[Any] = (),
     ) -> Score:
         """Calls the function with those of the arguments that it takes. Raises `RewardFailure`."""
-        values = (data_source, solution_str, ground_truth, extra_info)
-        message = pickle.dumps(dict(zip(worker.ARGUMENTS, values, strict=True)))
-        async with self._places:
-            try:
-                return await self._ask(self._idle.pop() if self._idle else None, message)
-            except _Died:
-                return await self._ask(None, message)  # a new one, as the idle ones may be dead too
+        values = (data_source, solution_str, ground_truth, extra_info, messages)
+        given = dict(zip(worker.ARGUMENTS, values, strict=True))
+        arguments = {name: given[name] for name in self._names}
+        return _result(await (self._batcher(arguments) if self._batched else self._call(arguments)))
 
-    async def _ask(self, process: "_Worker | None", message: bytes) -> Score:
-        process = process or await _Worker.start(self._function)
+    async def _score_batch(self, calls: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        columns = {worker.ARGUMENTS[name]: [call[name] for call in calls] for name in self._names}
+        return _result(await self._call(columns))
+
+    async def _call(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        seconds, process = self._options.timeout, await self._places.get()
         try:
-            return await process.ask(message, self._options.timeout)
+            with contextlib.suppress(_Died):
+                return await process.ask(arguments, seconds + _GRACE * self._shared, shared=self._shared)
+            if not self._shared:
+                return await process.ask(arguments, seconds)
+            # Any of the calls that shared the worker may have ended it, so each now gets its own.
+            async with self._alone:
+                with contextlib.closing(self._new_worker(process.rank)) as alone:
+                    return await alone.ask(arguments, seconds)
         finally:
-            if process.alive:
-                self._idle.append(process)
+            self._places.put_nowait(process)
+
+    def _new_worker(self, rank: int) -> "_Worker":
+        job = (self._function, rank, self._options.options, self._options.timeout)
+        return _Worker(rank, pickle.dumps([*sys.path, os.getcwd()]) + self._dump(job))  # noqa: PTH109
 
 
 class _Worker:
-    def __init__(
-        self, process: subprocess.Popen[bytes], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
-        self.alive = True
-        self.required: list[str] = []
-        self._process, self._reader, self._writer = process, reader, writer
+    """A process that starts when it is needed, and again after it has ended."""
 
-    @classmethod
-    async def start(cls, function: str | Callable[..., Any]) -> Self:
-        greeting = pickle.dumps([*sys.path, os.getcwd()]) + _by_value(function)  # noqa: PTH109
+    def __init__(self, rank: int, greeting: bytes) -> None:
+        self.rank = rank
+        self._greeting = greeting
+        self._process: subprocess.Popen[bytes] | None = None
+        self._starting = asyncio.Lock()
+        self._ready = False
+        self._ids = itertools.count(1)
+        self._waiting: dict[int, asyncio.Future[dict[str, Any]]] = {}
+
+    async def start(self) -> dict[str, Any]:
+        """Returns what the worker says of the function's signature."""
         ours, theirs = socket.socketpair()
         with theirs:
-            # A session of its own keeps Ctrl-C from it, and lets `kill` reach what it starts.
-            process = subprocess.Popen(  # noqa: ASYNC220
+            reader, self._writer = await asyncio.open_connection(sock=ours, limit=2**24)
+            # A session of its own keeps Ctrl-C from it, and lets `close` reach what it starts.
+            self._process = subprocess.Popen(  # noqa: ASYNC220
                 [sys.executable, "-P", worker.__file__, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
                 env={"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1", **os.environ},
             )
-        started = cls(process, *await asyncio.open_connection(sock=ours, limit=2**24))
+        self._listener = asyncio.create_task(self._listen(reader))
         try:
-            started.required = await started.ask(greeting, _IMPORT_TIMEOUT)
+            signature = _result(await self._exchange(0, self._greeting, _IMPORT_TIMEOUT, shared=False))
         except RewardFailure:
-            started.kill()
+            self.close()
             raise
-        return started
+        self._ready = self._process is not None
+        return signature
 
-    async def ask(self, message: bytes, seconds: float) -> Any:
-        line = b""
+    async def ask(self, arguments: dict[str, Any], seconds: float, *, shared: bool = False) -> dict[str, Any]:
+        if not self._ready:
+            async with self._starting:
+                if not self._ready:
+                    await self.start()
+        number = next(self._ids)
+        return await self._exchange(number, pickle.dumps((number, arguments)), seconds, shared=shared)
+
+    async def _exchange(self, number: int, message: bytes, seconds: float, *, shared: bool) -> dict[str, Any]:
+        if not self._process:
+            raise _Died("its process ended as it started")
+        answer = self._waiting[number] = asyncio.get_running_loop().create_future()
+        self._writer.write(message)
         try:
-            self._writer.write(message)
-            with contextlib.suppress(ConnectionError):
-                async with asyncio.timeout(seconds):
-                    line = await self._reader.readline()
+            async with asyncio.timeout(seconds):
+                return await answer
         except TimeoutError:
-            raise RewardFailure(f"it gave no answer in {seconds:g} s, and was killed") from None
-        finally:
-            if not line:  # also when the caller is cancelled, as the answer would reach the next one
-                self.kill()
-        if not line:
-            raise _Died(f"its process ended with status {self._process.returncode}")
-        answer = json.loads(line)
-        if "error" in answer:
-            raise RewardFailure(answer["error"])
-        return answer["result"]
+            if number in self._waiting:
+                self.close()
+            failure = _Died if shared else RewardFailure
+            raise failure(f"it gave no answer in {seconds:g} s, and was killed") from None
+        except asyncio.CancelledError:
+            if not shared:  # the next call would wait for this one
+                self.close()
+            raise
 
-    def kill(self) -> None:
-        if self.alive:
-            self.alive = False
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
+        with contextlib.suppress(ConnectionError, ValueError):
+            while line := await reader.readline():
+                answer = json.loads(line)
+                if not (waiting := self._waiting.pop(answer["id"])).done():
+                    waiting.set_result(answer)
+        self.close()
+
+    def close(self) -> None:
+        process, self._process, self._ready = self._process, None, False
+        if process:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            self._listener.cancel()
             self._writer.close()
+            while self._waiting:
+                if not (waiting := self._waiting.popitem()[1]).done():
+                    waiting.set_exception(_Died(f"its process ended with status {process.returncode}"))
 
 
-def _by_value(function: str | Callable[..., Any]) -> bytes:
-    """Plain pickle sends only a function's name, which a lambda or a notebook's function lacks."""
-    return (pickle if isinstance(function, str) else importlib.import_module("cloudpickle")).dumps(function)
+def _result(answer: dict[str, Any]) -> Any:
+    if "error" in answer:
+        raise RewardFailure(answer["error"])
+    return answer["result"]

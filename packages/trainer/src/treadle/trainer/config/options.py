@@ -133,6 +133,8 @@ class Config:
     def __post_init__(self) -> None:
         if not self.data.train:
             raise UserError("data.train: name at least one file or hub id.")
+        if not self.reward.functions:
+            raise UserError("reward.function: this key is required. Name a built-in, or file.py:name.")
         if self.rollout.temperature == 0:
             raise UserError(
                 "rollout.temperature: greedy responses leave nothing to learn from. Set it above 0."

@@ -1,0 +1,146 @@
+"""`Rewards`: routes a response to its functions, and adds up their scores."""
+
+import asyncio
+import contextlib
+import fnmatch
+import functools
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+from treadle.protocol import UserError
+from treadle.rollout.rewards.classifier import Classifier, ClassifierOptions, Logits, served_logits
+from treadle.rollout.rewards.code import code_tests
+from treadle.rollout.rewards.judge import JudgeOptions, judge
+from treadle.rollout.rewards.options import Function, RewardOptions, Score
+from treadle.rollout.rewards.pool import RewardPool
+from treadle.rollout.sandbox import Sandbox
+
+# The names that verl's data sets carry.
+_ROUTES = {
+    "openai/gsm8k": "gsm8k",
+    **dict.fromkeys(
+        ["lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500"], "math_verify"
+    ),
+    **dict.fromkeys(["math", "math_dapo*", "aime*", "numina_*", "hiyouga/geometry3k"], "math_verify"),
+    **dict.fromkeys(["codecontests", "apps", "codeforces", "taco"], "code_tests"),
+    "reasoning_gym*": "reasoning_gym",
+}
+
+
+class Rewards:
+    """Use it in `async with`, which checks the functions that the options name.
+
+    Args:
+        logits: runs the classifier, unless a server does.
+    """
+
+    def __init__(
+        self,
+        options: RewardOptions,
+        *,
+        sandbox: Sandbox | None = None,
+        judge: JudgeOptions | None = None,
+        classifier: ClassifierOptions | None = None,
+        logits: Logits | None = None,
+    ) -> None:
+        self._options = options
+        self._sandbox, self._logits = sandbox, logits
+        self._judge, self._classifier = judge or JudgeOptions(), classifier or ClassifierOptions()
+        names = [_name(function) for function in options.functions]
+        self._names = [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names)]
+        self._scorers: dict[Function, Callable[..., Awaitable[Score]]] = {}
+        self._routed: dict[str, list[Function]] = {}
+        self._need_answer: set[Function] = {"code_tests"}
+        self._unused = set(options.options)
+        self._opening = asyncio.Lock()
+        self._cleanup = contextlib.AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        async with self._cleanup:
+            named = (*self._options.functions, *self._options.routes.values())
+            await self._open(function for function in named if function != "auto")
+            if self._unused:
+                raise UserError(f"reward.options.{min(self._unused)}: no reward function takes this.")
+            self._cleanup = self._cleanup.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._cleanup.aclose()
+
+    async def needs_answer(self, data_source: str) -> bool:
+        """Whether such a row must have a `ground_truth`. Raises `UserError` if it cannot be scored."""
+        return not self._need_answer.isdisjoint(await self._route(data_source))
+
+    async def score(self, *, data_source: str, **arguments: Any) -> Score:
+        """As `RewardPool.score`. A sum also has each part as `NAME`, and its figures as `NAME/FIGURE`."""
+        functions = self._routed.get(data_source) or await self._route(data_source)
+        calls = [self._scorers[function](data_source=data_source, **arguments) for function in functions]
+        if len(calls) == 1 and not self._options.weights:
+            return await calls[0]
+        total = {"score": 0.0}
+        parts = await asyncio.gather(*calls, return_exceptions=True)
+        for name, weight, part in zip(
+            self._names, self._options.weights or [1] * len(parts), parts, strict=True
+        ):
+            if isinstance(part, BaseException):
+                raise part
+            total = add_part(total, name, part, weight)
+        return total
+
+    async def _route(self, source: str) -> list[Function]:
+        if source not in self._routed:
+            functions = [self._for(source) if each == "auto" else each for each in self._options.functions]
+            await self._open(functions)
+            self._routed[source] = functions
+        return self._routed[source]
+
+    def _for(self, source: str) -> Function:
+        for pattern, function in (*self._options.routes.items(), *_ROUTES.items()):
+            if source == pattern or fnmatch.fnmatchcase(source, pattern):
+                return function
+        raise UserError(f"no reward is known for the data_source {source!r}. Name one in reward.routes.")
+
+    async def _open(self, functions: Iterable[Function]) -> None:
+        async with self._opening:
+            for function in functions:
+                if function not in self._scorers:
+                    self._scorers[function] = await self._scorer(function)
+
+    async def _scorer(self, function: Function) -> Callable[..., Awaitable[Score]]:
+        """Those that only wait for something else run on this event loop, and all others in workers."""
+        enter = self._cleanup.enter_async_context
+        if function == "code_tests":
+            sandbox = self._sandbox or await enter(Sandbox())
+            await sandbox.check()
+            return functools.partial(code_tests, sandbox)
+        if function == "judge":
+            return functools.partial(judge, self._judge, await enter(self._judge.remote()))
+        if function == "classifier":
+            options, logits = self._classifier, self._logits
+            if options.url:
+                logits = functools.partial(served_logits, options.backend, await enter(options.remote()))
+            if not logits:
+                raise UserError("classifier.url: outside a training run, the classifier needs a server.")
+            return Classifier(options, logits).score
+        pool = await enter(RewardPool(replace(self._options, function=function, weights=(), routes={})))
+        self._unused -= {*pool.taken_options}
+        if "ground_truth" in pool.required:
+            self._need_answer.add(function)
+        return pool.score
+
+
+def add_part(total: Mapping[str, float], name: str, part: Score, weight: float = 1) -> Score:
+    """`total` with `part` in it. The rewards of single turns add up too."""
+    result = {**total, name: part["score"]}
+    for key, value in part.items():
+        if key == "score" or key.startswith("turn_rewards/"):
+            result[key] = total.get(key, 0) + weight * value
+        else:
+            result[f"{name}/{key}"] = value
+    return result
+
+
+def _name(function: Function) -> str:
+    name = function.rpartition(":")[2] if isinstance(function, str) else getattr(function, "__name__", "part")
+    return "part" if name == "score" else name

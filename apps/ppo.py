@@ -29,6 +29,7 @@ class Config(trainer.Config):
         )
 
 
+@trainer.restarting
 async def train(config: Config) -> None:
     """Trains a language model on a reward, with GRPO, PPO or their kin."""
     objective = config.objective()

@@ -10,6 +10,7 @@ import pytest
 from treadle.engines import ModelOptions
 from treadle.rollout import RewardOptions, Transcript
 from treadle.trainer import Config, DataOptions, Needs, RolloutOptions, RunOptions
+from treadle.trainer.batching import as_group
 from treadle.trainer.data import Prompt, PromptOrder
 from treadle.trainer.episodes import Episode
 from treadle.trainer.stream import Stream
@@ -21,17 +22,14 @@ PROMPTS = 23
 class Player:
     seed: int | None  # None makes the first group slow, and all others instant
     weights: SimpleNamespace
-    required: tuple = ()
-    scorer = SimpleNamespace(end_round=lambda **_: None)
 
-    async def play(self, prompts, samplings, _):
-        ((draw, prompt),) = prompts.items()
+    async def __call__(self, draw, prompt, samplings, _, needs):
         transcript = Transcript([5, 6], [False, True], [0.0, -1.0], [-1, self.weights.version])
         turns = random.Random(f"{self.seed} {draw}").choice([0, 1, 2, 5, 300])
         for _ in range(1000 * (draw == 0) if self.seed is None else turns):
             await asyncio.sleep(0)
         scores = [{"score": float(sample * (draw % 3 > 0))} for sample in range(len(samplings))]
-        return [Episode(draw, prompt, transcript, "", score, None) for score in scores]
+        return as_group([Episode(draw, prompt, transcript, "", score, None) for score in scores], needs)
 
 
 async def run(seed, staleness, filtered, stop_chance):
@@ -43,7 +41,7 @@ async def run(seed, staleness, filtered, stop_chance):
         rollout=RolloutOptions(backend="native", n=2, max_staleness=staleness),
         run=RunOptions(prompts_per_step=3),
     )
-    order = PromptOrder([Prompt("", None, "", None, {}, {})] * PROMPTS, shuffle=False, seed=0)
+    order = PromptOrder([Prompt("", [5], "", None, {}, {})] * PROMPTS, shuffle=False, seed=0)
     needs = Needs(filter_by="score", filter_rounds=10) if filtered else Needs()
     weights, generator, steps = SimpleNamespace(version=0), random.Random(seed), []
     stream = Stream(config, needs, order, Player(seed, weights))

@@ -5,12 +5,14 @@ from __future__ import annotations
 import bisect
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from treadle.protocol.runs import Runs, true_runs
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
@@ -145,9 +147,10 @@ class DataProto:
 
     def where(self, mask: str) -> DataProto:
         """The same rows with only the tokens at which the field `mask` is set."""
-        keep = self.flat(mask).bool()
-        tokens = {name: values[keep] for name, values in self.token_fields.items()}
-        return DataProto(_offsets(keep)[self.offsets], tokens, self.row_fields)
+        starts, lengths, offsets = true_runs(self.flat(mask), self.offsets)
+        runs = Runs(starts, _offsets(lengths)[:-1], lengths, int(offsets[-1]))
+        tokens = {name: runs.move(values) for name, values in self.token_fields.items()}
+        return DataProto(offsets, tokens, self.row_fields)
 
     def to(self, device: torch.device | str) -> DataProto:
         return DataProto(
@@ -173,26 +176,32 @@ class DataProto:
 
     def padded(self, name: str, fill: float = 0) -> Tensor:
         """A token field as `[rows, longest row, ...]`, filled on the right. Gradients flow through it."""
-        values, mask = self.flat(name), self.mask()
-        padded = values.new_full((*mask.shape, *values.shape[1:]), fill)
-        return padded.masked_scatter_(mask.view(*mask.shape, *[1] * (values.dim() - 1)), values)
+        return self._padder()(self.flat(name), fill)
 
     def as_padded(self) -> dict[str, Any]:
         """Every token field padded, every row field, and `mask`."""
-        return (
-            {name: self.padded(name) for name in self.token_fields} | self.row_fields | {"mask": self.mask()}
-        )
+        pad = self._padder()
+        tokens = {name: pad(values, 0) for name, values in self.token_fields.items()}
+        return tokens | self.row_fields | {"mask": self.mask()}
 
     def set_padded(self, name: str, padded: Tensor, where: str | None = None) -> None:
         """Takes back a padded view of this batch, or one of `self.where(where)` with zeros elsewhere."""
-        mask = (self.select(where).where(where) if where else self).mask()
-        if padded.shape[:2] != mask.shape:
-            raise ValueError(f"{name!r} has the shape {tuple(padded.shape)}, not {tuple(mask.shape)}")
-        values = padded[mask]
-        if where:
-            keep = self.flat(where).bool()
-            values = values.new_zeros(len(keep), *values.shape[1:]).index_put_((keep,), values)
-        self.set_flat(name, values)
+        whole = self.offsets[:-1], self.lengths, self.offsets
+        starts, lengths, kept = true_runs(self.flat(where), self.offsets) if where else whole
+        shape = (len(self), _longest(kept.diff()))
+        if padded.shape[:2] != shape:
+            raise ValueError(f"{name!r} has the shape {tuple(padded.shape)}, not {shape}")
+        rows = torch.searchsorted(self.offsets, starts, right=True) - 1
+        sources = rows * shape[1] + _offsets(lengths)[:-1] - kept[rows]
+        self.set_flat(name, Runs(sources, starts, lengths, int(self.offsets[-1])).move(padded.flatten(0, 1)))
+
+    def _padder(self) -> Callable[[Tensor, float], Tensor]:
+        lengths = self.lengths
+        rows, width = len(self), _longest(lengths)
+        runs = Runs(
+            self.offsets[:-1], torch.arange(rows, device=lengths.device) * width, lengths, rows * width
+        )
+        return lambda values, fill: runs.move(values, fill).view(rows, width, *values.shape[1:])
 
     # Rows
 
@@ -240,11 +249,10 @@ class DataProto:
         )  # a copy, since torch takes no negative strides
         lengths = self.lengths[index]
         offsets = _offsets(lengths)
-        source = (self.offsets[index] - offsets[:-1]).repeat_interleave(lengths)
-        source += torch.arange(len(source), device=source.device)
+        runs = Runs(self.offsets[index], offsets[:-1], lengths, int(offsets[-1]))
         return DataProto(
             offsets,
-            {name: values.index_select(0, source) for name, values in self.token_fields.items()},
+            {name: runs.move(values) for name, values in self.token_fields.items()},
             {name: values[index] for name, values in self.row_fields.items()},
         )
 

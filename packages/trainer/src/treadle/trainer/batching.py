@@ -1,11 +1,76 @@
-"""Turns scored episodes into a batch."""
+"""Turns scored episodes into a batch, and into what the controller keeps of them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from treadle.protocol import DataProto, UserError
+from treadle.protocol import DataProto, StopReason, UserError
+from treadle.rollout import Score
 from treadle.trainer.config import Needs
+from treadle.trainer.data import Prompt
 from treadle.trainer.episodes import Episode
+
+
+class Outcome(NamedTuple):
+    """An episode without its tokens."""
+
+    group: int
+    prompt: Prompt
+    response: str
+    score: Score | None  # None if the reward failed
+    failure: str | None
+    stop_reason: StopReason | None
+    response_length: int
+    version: int | None  # of the weights that chose its first token
+
+    @classmethod
+    def of(cls, episode: Episode) -> "Outcome":
+        transcript = episode.transcript
+        return cls(
+            *(episode.group, episode.prompt, episode.response, episode.score, episode.failure),
+            transcript.stop_reason,
+            len(transcript.response),
+            next((version for version in transcript.versions if version >= 0), None),
+        )
+
+    def as_sample(self, tokenizer: Any) -> dict[str, Any]:
+        """What `samples/` records."""
+        figures = dict(self.score or {})
+        return {
+            "group": self.group,
+            "row": self.prompt.place,
+            "data_source": self.prompt.data_source,
+            "prompt": tokenizer.decode(self.prompt.tokens.tolist()),
+            "response": self.response,
+            "ground_truth": self.prompt.ground_truth,
+            "reward": figures.pop("score", None),
+            "figures": figures,
+            "failure": self.failure,
+            "stop_reason": self.stop_reason,
+        }
+
+
+class Group(NamedTuple):
+    batch: DataProto  # the rows to train on
+    outcomes: list[Outcome]  # of the sampled episodes, then of the greedy one if it is needed
+
+
+def as_group(episodes: list[Episode], needs: Needs | None) -> Group:
+    """Without `needs` the episodes are not for training, and the batch is empty."""
+    sampled = len(episodes) - needs.greedy_scores if needs else 0
+    batch = as_batch(episodes[:sampled], episodes[sampled:], needs or Needs())
+    return Group(batch, list(map(Outcome.of, episodes)))
+
+
+def join_groups(groups: Sequence[Group]) -> DataProto:
+    """One batch, with its episodes numbered from 0."""
+    batch = DataProto.concat([group.batch for group in groups] or [as_batch([], [], Needs())])
+    if len(batch):
+        pairs = torch.stack([batch["groups"], batch["episodes"]])
+        batch["episodes"] = torch.nn.functional.pad(pairs.diff().any(0).cumsum(0), (1, 0))
+    return batch
 
 
 def as_batch(episodes: list[Episode], greedy: list[Episode], needs: Needs) -> DataProto:
@@ -23,6 +88,7 @@ def as_batch(episodes: list[Episode], greedy: list[Episode], needs: Needs) -> Da
     rows: dict[str, list] = {
         "groups": [episode.group for episode in episodes],
         "episodes": list(range(len(episodes))),
+        "prompt_lengths": [len(episode.prompt.tokens) for episode in episodes],
         "scores": [score["score"] for score in scores],
         "data_source": [episode.prompt.data_source for episode in episodes],
     }

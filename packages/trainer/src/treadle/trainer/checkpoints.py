@@ -3,22 +3,27 @@
 `checkpoints/step_N/` holds `state.json`, and a torch distributed checkpoint for each trained role.
 """
 
+import asyncio
+import contextlib
 import json
 import math
-import re
-import shutil
+import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from treadle.protocol import UserError
-from treadle.trainer.cluster import EngineHandle, Role
+from treadle.trainer import storage
+from treadle.trainer.cluster import Cluster, EngineHandle, Role, Worker
 from treadle.trainer.config import RunOptions
-from treadle.trainer.folder import remove, replacing
+from treadle.trainer.shelf import STATE, Shelf
+from treadle.trainer.tasks import all_of
 
 FORMAT = 1
+
+_SEEN_WITHIN = 90  # seconds; NFS may hide a new file for a minute
 
 # With other values, the saved weights or the position in the data would mean something else.
 _FIXED = (
@@ -39,26 +44,29 @@ class Stateful(Protocol):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    path: Path
+    path: str
     state: dict[str, Any]
 
     @classmethod
-    def open(cls, path: Path) -> "Checkpoint":
+    def open(cls, path: str) -> "Checkpoint":
         try:
-            state = json.loads((path / "state.json").read_text())
+            state = json.loads(storage.read(f"{path}/{STATE}"))
         except (OSError, ValueError) as error:
             raise _damaged(path, error) from None
         if state["format"] > FORMAT:
             raise UserError(f"{path} was written by a newer treadle. Upgrade to use it.")
         return cls(path, state)
 
+    def has(self, role: str) -> bool:
+        return storage.exists(f"{self.path}/{role}")
+
     async def load(self, role: str, engine: EngineHandle, *, optimizer: bool) -> None:
-        if not (self.path / role).exists():
+        if not self.has(role):
             raise UserError(
                 f"run.dir: {self.path} has no {role}, which this config needs. Set another run.dir."
             )
         try:
-            await engine.load(self.path / role, optimizer=optimizer)
+            await engine.load(f"{self.path}/{role}", optimizer=optimizer)
         except OSError as error:
             raise _damaged(self.path, error) from None
 
@@ -82,12 +90,15 @@ class Checkpoints:
 
     def __init__(self, options: RunOptions, config: Mapping[str, Any], prompts: str) -> None:
         self._options = options
-        self._folder = options.dir / "checkpoints"
+        self.shelf = Shelf(options.checkpoints or options.dir / "checkpoints")
         self._identity = {"config": config, "prompts": prompts}
         self.trained: dict[str, EngineHandle] = {}
         self._parts: dict[str, Stateful] = {}
-        paths = self._complete()
-        self.resumed = Checkpoint.open(paths[-1]) if paths else None
+        self._writing: asyncio.Task[None] | None = None
+        with self._reaching_shelf():
+            self._claim()
+            steps = self.shelf.steps()
+        self.resumed = Checkpoint.open(self.shelf.path(steps[-1])) if steps else None
         if self.resumed:
             self.resumed.check_continues(config, prompts)
         elif (options.dir / "model").exists():
@@ -100,13 +111,42 @@ class Checkpoints:
         if not self.resumed:
             self._origin()
 
+    async def check_seen(self, cluster: Cluster, seconds: float) -> None:
+        """Each rank writes its own part, so each must see what the controller writes there."""
+        probe = f"{self.shelf.place}/.step_probe_{secrets.token_hex(8)}"
+        deadline = time.monotonic() + min(seconds, _SEEN_WITHIN)
+
+        async def look(name: str, worker: Worker) -> None:
+            while True:
+                try:
+                    await worker.read(probe)
+                    return
+                except OSError as error:
+                    if time.monotonic() > deadline:
+                        raise UserError(
+                            f"run.checkpoints: {name} does not see {self.shelf.place}. Put run.dir or "
+                            f"run.checkpoints on a disk that all nodes share, or name a URL.\n{error}"
+                        ) from None
+                await asyncio.sleep(1)
+
+        with self._reaching_shelf():
+            storage.write(probe, b"seen")
+        try:
+            await all_of(
+                look(f"rank {rank} of the {role}", worker)
+                for role, ranks in cluster.ranks.items()
+                for rank, worker in enumerate(ranks.workers)
+            )
+        finally:
+            storage.delete(probe)
+
     async def add_engine(self, role: Role, engine: EngineHandle, *, trains: bool) -> None:
         """A frozen engine is never saved: it always has the weights that the actor started with."""
         if trains:
             self.trained[role] = engine
         if trains and self.resumed:
             await self.resumed.load(role, engine, optimizer=True)
-        elif (origin := self._origin()) and (origin.path / (source := role if trains else "actor")).exists():
+        elif (origin := self._origin()) and origin.has(source := role if trains else "actor"):
             await origin.load(source, engine, optimizer=False)
 
     def add_part(self, name: str, part: Stateful) -> None:
@@ -122,41 +162,95 @@ class Checkpoints:
             self._best = {"step": step, "score": score}
         overdue = time.monotonic() - self._saved_at >= 60 * (options.save_minutes or math.inf)
         if is_best or overdue or (options.save_every and step % options.save_every == 0):
-            await self.save(step)
+            await self.save(step, background=True)
+        elif self._writing and self._writing.done():
+            await self.finish()
 
-    async def save(self, step: int) -> None:
+    async def save(self, step: int, *, background: bool = False) -> None:
+        """In the `background`, it returns once the state is copied. One save is written at a time."""
+        await self.finish()
         if step == self.step:
             return
-        for abandoned in self._folder.glob(".step_*"):
-            shutil.rmtree(abandoned)
         parts = {name: part.state() for name, part in self._parts.items()}
         state = {"format": FORMAT, "step": step, "best": self._best, "parts": parts, **self._identity}
-        with replacing(self._path(step)) as draft:
-            draft.mkdir(parents=True)
+        with self._saving(step):
+            draft = await asyncio.to_thread(self.shelf.begin, step)
             for role, engine in self.trained.items():
-                await engine.save(draft / role)
-            (draft / "state.json").write_text(json.dumps(state, indent=1))
+                await (engine.begin_save if background else engine.save)(f"{draft}/{role}")
         self.step, self._saved_at = step, time.monotonic()
-        for old in self._complete()[: -self._options.keep_checkpoints]:
-            if not self._best or old != self._path(self._best["step"]):
-                remove(old)
+        self._writing = asyncio.create_task(self._write(draft, json.dumps(state, indent=1), background))
+        if not background:
+            await self.finish()
+
+    async def finish(self) -> None:
+        """Waits for the save that is being written, and raises if it failed."""
+        writing, self._writing = self._writing, None
+        if writing:
+            await writing
+
+    async def on_exit(self, kind: type[BaseException] | None, *_: object) -> None:
+        """After a failure, a save that has begun is worth finishing. An interruption does not wait."""
+        if self._writing and kind and not issubclass(kind, Exception):
+            self._writing.cancel()
+        await asyncio.gather(self.finish(), return_exceptions=True)
+
+    async def _write(self, draft: str, state: str, background: bool) -> None:
+        step, best = self.step, self._best and self._best["step"]
+
+        def commit() -> None:
+            self.shelf.commit(step, draft, state)
+            for old in self.shelf.steps()[: -self._options.keep_checkpoints]:
+                if old != best:
+                    self.shelf.remove(old)
+
+        with self._saving(step):
+            if background:
+                await all_of(engine.end_save() for engine in self.trained.values())
+            await asyncio.to_thread(commit)
+
+    @contextlib.contextmanager
+    def _saving(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            failure = self.shelf.unwritable(step, error)
+            with contextlib.suppress(OSError):
+                self.shelf.tidy()
+            raise failure from error
+
+    @contextlib.contextmanager
+    def _reaching_shelf(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(f"run.checkpoints: cannot use {self.shelf.place}: {error}") from None
+
+    def _claim(self) -> None:
+        """Outside `run.dir` no lock keeps another run from resuming these checkpoints, or deleting them."""
+        if not self._options.checkpoints:
+            return
+        mark, own = f"{self.shelf.place}/run_dir.txt", str(self._options.dir.absolute())
+        if not storage.exists(mark):
+            storage.write(mark, own.encode())
+        elif (owner := storage.read(mark).decode()) != own:
+            raise UserError(
+                f"run.checkpoints: {self.shelf.place} belongs to the run in {owner}. Name another place, or "
+                f"if that run has moved here, delete {mark}."
+            )
 
     def _origin(self) -> Checkpoint | None:
-        if (path := self._options.start_from) is None:
+        if self._options.start_from is None:
             return None
-        if not Path(path, "state.json").exists():
+        path = str(self._options.start_from).rstrip("/")
+        try:
+            storage.read(f"{path}/{STATE}")
+        except OSError as error:
             raise UserError(
                 f"run.start_from: {path} is no checkpoint. Name a folder such as checkpoints/step_000020."
-            )
-        return Checkpoint.open(Path(path))
-
-    def _path(self, step: int) -> Path:
-        return self._folder / f"step_{step:06}"
-
-    def _complete(self) -> list[Path]:
-        paths = [path for path in self._folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
-        return sorted(paths, key=lambda path: int(path.name.removeprefix("step_")))
+                f"\n{error}"
+            ) from None
+        return Checkpoint.open(path)
 
 
-def _damaged(path: Path, error: Exception) -> UserError:
+def _damaged(path: str, error: Exception) -> UserError:
     return UserError(f"{path} is damaged, or is of another model ({error}). Remove it to use an earlier one.")

@@ -9,7 +9,8 @@ from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from treadle.protocol import UserError
+from treadle.protocol import SamplerLost, UserError
+from treadle.trainer.cluster import RankLost
 from treadle.trainer.config import as_yaml, describe_keys, load_config
 from treadle.trainer.stopping import Stopped
 
@@ -41,6 +42,9 @@ def run_command(
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
+    except (RankLost, SamplerLost) as loss:
+        print(f"error: {loss}\nThe same command resumes from the last checkpoint.", file=sys.stderr)
+        sys.exit(1)
     except Stopped as stop:
         print(f"Saved and stopped: {stop}. The same command resumes.", file=sys.stderr)
         sys.exit(stop.status)

@@ -1,15 +1,15 @@
-"""Generates and scores the episodes of some prompts."""
+"""Generates and scores the episodes of a group, beside a sampler."""
 
-import asyncio
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from treadle.protocol import Sampling
-from treadle.rollout import Sampler, Score, Transcript, single_answer
+from treadle.rollout import RewardFailure, RewardPool, Sampler, Score, Transcript, single_answer
+from treadle.trainer.config import Needs
 from treadle.trainer.data import Prompt
-from treadle.trainer.scoring import Scorer
+from treadle.trainer.tasks import all_of
 
 
 @dataclass(frozen=True)
@@ -21,54 +21,42 @@ class Episode:
     score: Score | None  # None if the reward failed
     failure: str | None
 
-    def as_sample(self, tokenizer: Any) -> dict[str, Any]:
-        """What `samples/` records."""
-        figures = dict(self.score or {})
-        return {
-            "group": self.group,
-            "row": self.prompt.place,
-            "data_source": self.prompt.data_source,
-            "prompt": tokenizer.decode(self.prompt.tokens.tolist()),
-            "response": self.response,
-            "ground_truth": self.prompt.ground_truth,
-            "reward": figures.pop("score", None),
-            "figures": figures,
-            "failure": self.failure,
-            "stop_reason": self.transcript.stop_reason,
-        }
-
 
 @dataclass(frozen=True)
 class Episodes:
     """Each episode is scored as soon as it ends, while the others go on."""
 
     sampler: Sampler
-    scorer: Scorer
+    rewards: RewardPool
     tokenizer: Any
-    required: tuple[str, ...] = ()  # entries without which a score counts as failed
 
     async def play(
-        self, prompts: Mapping[int, Prompt], samplings: Sequence[Sampling], seed: object
+        self, group: int, prompt: Prompt, samplings: Sequence[Sampling], seed: object, needs: Needs | None
     ) -> list[Episode]:
-        """For each group's prompt in turn, an episode for each of `samplings`."""
-        tasks = [
-            asyncio.create_task(self._one(group, prompt, sampling, _hash(seed, group, sample)))
-            for group, prompt in prompts.items()
+        required = (*needs.reward_parts, *filter(None, [needs.filter_by])) if needs else ()
+        return await all_of(
+            self._one(group, prompt, sampling, _hash(seed, group, sample), required)
             for sample, sampling in enumerate(samplings)
-        ]
-        try:
-            return await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+        )
 
-    async def _one(self, group: int, prompt: Prompt, sampling: Sampling, seed: int) -> Episode:
+    async def _one(
+        self, group: int, prompt: Prompt, sampling: Sampling, seed: int, required: Sequence[str]
+    ) -> Episode:
+        """A score without the `required` entries counts as failed."""
         transcript = await single_answer(self.sampler, prompt.tokens.tolist(), sampling, seed)
         response = self.tokenizer.decode(transcript.response, skip_special_tokens=True)
-        return Episode(
-            group, prompt, transcript, response, *await self.scorer.score(prompt, response, self.required)
-        )
+        try:
+            score = await self.rewards.score(
+                data_source=prompt.data_source,
+                solution_str=response,
+                ground_truth=prompt.ground_truth,
+                extra_info=prompt.extra_info,
+            )
+            if missing := [name for name in required if name not in score]:
+                raise RewardFailure(f"it gave no finite {missing[0]!r}, which the algorithm reads")
+        except RewardFailure as failure:
+            return Episode(group, prompt, transcript, response, None, str(failure))
+        return Episode(group, prompt, transcript, response, score, None)
 
 
 def _hash(*parts: object) -> int:

@@ -66,24 +66,37 @@ class RunFolder:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a place to write a file or folder, which takes the name `path` only once it is whole."""
-    draft = path.with_name(f".{path.name}.partial")
+    draft = draft_of(path)
     shutil.rmtree(draft, ignore_errors=True)
     try:
         yield draft
-        for written in [draft, *draft.rglob("*")]:
-            _sync(written)
-        if path.is_dir():
-            remove(path)
-        draft.replace(path)
-        _sync(path.parent)
+        commit(path)
     except OSError as error:
-        free = shutil.disk_usage(path.parent).free // 2**20 if path.parent.exists() else 0
-        raise UserError(
-            f"run.dir: cannot write {path}, on a disk with {free:,} MiB free. "
-            f"What was saved before is intact.\n{error}"
-        ) from error
+        raise unwritable(path, error) from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def commit(path: Path) -> None:
+    """Gives the draft its name, so that it also outlasts a crash of the machine."""
+    draft = draft_of(path)
+    for written in [draft, *draft.rglob("*")]:
+        _sync(written)
+    if path.is_dir():
+        remove(path)
+    draft.replace(path)
+    _sync(path.parent)
+
+
+def unwritable(path: Path, error: OSError) -> UserError:
+    free = shutil.disk_usage(path.parent).free // 2**20 if path.parent.exists() else 0
+    return UserError(
+        f"cannot write {path}, on a disk with {free:,} MiB free. What was saved before is intact.\n{error}"
+    )
 
 
 def remove(folder: Path) -> None:

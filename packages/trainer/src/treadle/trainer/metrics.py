@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from treadle.protocol import Metrics
-from treadle.trainer.episodes import Episode
+from treadle.trainer.batching import Outcome
 
 
 class StepMetrics:
@@ -37,10 +37,10 @@ class StepMetrics:
         return {name: sum(found) / (1 if name in summed else len(found)) for name, found in values.items()}
 
 
-def training_metrics(episodes: Sequence[Episode], trained: int, version: int, seconds: float) -> Metrics:
+def training_metrics(episodes: Sequence[Outcome], trained: int, version: int, seconds: float) -> Metrics:
     """`version` is that of the weights which the step began with."""
-    oldest = [next((v for v in episode.transcript.versions if v >= 0), version) for episode in episodes]
-    responses = [len(episode.transcript.response) for episode in episodes]
+    oldest = [version if episode.version is None else episode.version for episode in episodes]
+    responses = [episode.response_length for episode in episodes]
     prompts = [len(episode.prompt.tokens) for episode in episodes]
     figures = _figures(episodes)
     return {
@@ -50,9 +50,7 @@ def training_metrics(episodes: Sequence[Episode], trained: int, version: int, se
         "training/responses": trained,
         "reward/failures": sum(episode.score is None for episode in episodes),
         **spread("response_length", responses),
-        "response_length/clip_ratio": statistics.fmean(
-            e.transcript.stop_reason == "length" for e in episodes
-        ),
+        "response_length/clip_ratio": statistics.fmean(e.stop_reason == "length" for e in episodes),
         **spread("prompt_length", prompts),
         "timing_s/step": seconds,
         "perf/total_num_tokens": sum(prompts) + sum(responses),
@@ -61,7 +59,7 @@ def training_metrics(episodes: Sequence[Episode], trained: int, version: int, se
     }
 
 
-def validation_metrics(episodes: Sequence[Episode], n: int) -> Metrics:
+def validation_metrics(episodes: Sequence[Outcome], n: int) -> Metrics:
     by_source = defaultdict(list)
     for episode in episodes:
         by_source[episode.prompt.data_source].append(episode)
@@ -70,14 +68,12 @@ def validation_metrics(episodes: Sequence[Episode], n: int) -> Metrics:
         for name, values in _figures(part).items():
             key = f"val-core/{source}/reward" if name == "score" else f"val-aux/{source}/{name}"
             metrics[f"{key}/mean@{n}"] = statistics.fmean(values)
-        metrics[f"val-aux/{source}/response_length/mean"] = statistics.fmean(
-            len(e.transcript.response) for e in part
-        )
+        metrics[f"val-aux/{source}/response_length/mean"] = statistics.fmean(e.response_length for e in part)
         metrics[f"val-aux/{source}/reward/failures"] = sum(episode.score is None for episode in part)
     return metrics
 
 
-def _figures(episodes: Sequence[Episode]) -> dict[str, list[float]]:
+def _figures(episodes: Sequence[Outcome]) -> dict[str, list[float]]:
     """Each entry of the scores, over the episodes that have it."""
     figures = defaultdict(list)
     for episode in episodes:

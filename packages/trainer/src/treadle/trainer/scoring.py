@@ -3,47 +3,33 @@
 from collections.abc import Callable, Sequence
 
 from treadle.protocol import UserError
-from treadle.rollout import RewardFailure, RewardPool, Score
-from treadle.trainer.data import Prompt
+from treadle.trainer.batching import Outcome
 
 _FAILURES_WITHOUT_SUCCESS = 32
 _BAD_STEPS = 3
 
 
-class Scorer:
+class RewardWatch:
     """A failed call gives no score. The run stops if no call has ever worked, or most keep failing."""
 
-    def __init__(self, pool: RewardPool, warn: Callable[[str], None]) -> None:
-        self._pool = pool
+    def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn = warn
         self._worked = False
         self._calls = self._failures = self._bad_steps = 0
         self._last_failure = ""
 
-    async def score(
-        self, prompt: Prompt, response: str, required: Sequence[str]
-    ) -> tuple[Score | None, str | None]:
-        """The score, which has the `required` entries, or else why there is none."""
-        self._calls += 1
-        try:
-            score = await self._pool.score(
-                data_source=prompt.data_source,
-                solution_str=response,
-                ground_truth=prompt.ground_truth,
-                extra_info=prompt.extra_info,
-            )
-            if missing := [name for name in required if name not in score]:
-                raise RewardFailure(f"it gave no finite {missing[0]!r}, which the algorithm reads")
-        except RewardFailure as failure:
+    def note(self, outcomes: Sequence[Outcome]) -> None:
+        for outcome in outcomes:
+            self._calls += 1
+            if outcome.score is not None:
+                self._worked = True
+                continue
             self._failures += 1
-            self._last_failure = f"{prompt.place}: {failure}"
+            self._last_failure = f"{outcome.prompt.place}: {outcome.failure}"
             if self._failures == 1:
                 self._warn(f"A reward failed, so its response is left out. {self._last_failure}")
             if not self._worked and self._failures >= _FAILURES_WITHOUT_SUCCESS:
-                raise self._stop(f"its first {self._failures} calls all failed") from None
-            return None, str(failure)
-        self._worked = True
-        return score, None
+                raise self._stop(f"its first {self._failures} calls all failed")
 
     def end_round(self, *, training: bool) -> None:
         """Judges the calls of one step or one validation."""

@@ -1,25 +1,32 @@
 """`Stream` turns prompts into scored groups. It is the only scheduler."""
 
 import asyncio
+import functools
+import itertools
 import math
 import sys
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
 
 from treadle import algos
-from treadle.protocol import DataProto
-from treadle.trainer.batching import as_batch
+from treadle.protocol import DataProto, Sampling
+from treadle.trainer.batching import Group, Outcome, join_groups
 from treadle.trainer.config import Config, Needs
-from treadle.trainer.data import PromptOrder
-from treadle.trainer.episodes import Episode, Episodes
+from treadle.trainer.data import Prompt, PromptOrder
+
+# (group, prompt, samplings, seed, needs) -> its scored episodes
+Play = Callable[[int, Prompt, Sequence[Sampling], object, Needs | None], Awaitable[Group]]
 
 
-@dataclass(frozen=True)
-class _Group:
-    episodes: asyncio.Task[list[Episode]]  # the sampled ones, then the greedy one if it is needed
+@dataclass
+class _Flight:
+    task: asyncio.Future[Group]
     deadline: int  # the last step that may train on it
+    ready: bool = False
 
 
 class Stream:
@@ -29,15 +36,23 @@ class Stream:
     nothing depends on which ends first.
     """
 
-    def __init__(self, config: Config, needs: Needs, order: PromptOrder, episodes: Episodes) -> None:
+    def __init__(self, config: Config, needs: Needs, order: PromptOrder, play: Play) -> None:
         self._config = config
         self._needs = needs
         self._order = order
-        self._episodes = replace(episodes, required=(*needs.reward_parts, *filter(None, [needs.filter_by])))
+        self._play = play
         self._size = config.run.prompts_per_step
         self._staleness = config.rollout.max_staleness
         self._end = (config.data.epochs or (math.inf if config.run.steps else 1)) * len(order)
-        self._flying: dict[int, _Group] = {}  # oldest first
+        rollout = config.rollout
+        sampling = Sampling(**{field.name: getattr(rollout, field.name) for field in fields(Sampling)})
+        self._samplings = [sampling] * rollout.n + [replace(sampling, temperature=0)] * needs.greedy_scores
+        self._flying: dict[int, _Flight] = {}  # oldest first
+        # How many of those have each deadline, so that an arrival costs the same among any number.
+        self._running: Counter[int] = Counter()
+        self._ready: Counter[int] = Counter()
+        self._arrived: list[int] = []  # ended, and still counted as running
+        self._news = asyncio.Event()
         self._drawn = 0
         self._again: list[int] = []  # drawn before, and to be started first
         self._state: dict[str, Any] = {"drawn": 0, "untrained": []}
@@ -52,29 +67,26 @@ class Stream:
         left = max(self._end - self._drawn, 0) + len(self._flying) + len(self._again)
         return math.ceil(min(self._config.run.steps or math.inf, step + left / self._size))
 
-    async def next(self, step: int) -> tuple[DataProto, list[Episode]]:
+    async def next(self, step: int) -> tuple[DataProto, list[Outcome]]:
         """The batch for `step`, and all episodes that it used up. The sampler has the step's weights."""
-        filtered: list[list[Episode]] = []
+        filtered: list[Group] = []
         while True:
-            filtered += self._remove_uniform()
+            filtered += self._take_arrivals()
             self._start(step, len(filtered))
-            ready = [draw for draw, group in self._flying.items() if group.episodes.done()][: self._size]
-            running = [group.episodes for group in self._flying.values() if not group.episodes.done()]
-            if not running or (len(ready) == self._size and self._leaves_time(step, set(ready))):
+            if not self._running.total() or (self._ready.total() >= self._size and self._leaves_time(step)):
                 break
-            until = asyncio.FIRST_COMPLETED if self._staleness else asyncio.FIRST_EXCEPTION
-            for task in (await asyncio.wait(running, return_when=until))[0]:
-                task.result()
-        groups = [self._flying.pop(draw).episodes.result() for draw in ready]
-        self._episodes.scorer.end_round(training=True)
+            self._news.clear()
+            await self._news.wait()
+        ready = (draw for draw, flight in self._flying.items() if flight.ready)
+        flights = [self._flying.pop(draw) for draw in list(itertools.islice(ready, self._size))]
+        self._ready -= Counter(flight.deadline for flight in flights)
+        self._running = +self._running  # without the counts of zero
         if not self._staleness:  # the prompts of a surplus come again, for the next weights
-            self._again, self._flying = sorted([*self._flying, *self._again]), {}
+            self._again, self._flying, self._ready = sorted([*self._flying, *self._again]), {}, Counter()
         self._state = {"drawn": self._drawn, "untrained": sorted([*self._flying, *self._again])}
 
-        n = self._config.rollout.n
-        greedy = [episode for group in groups for episode in group[n:]]
-        batch = as_batch([episode for group in groups for episode in group[:n]], greedy, self._needs)
-        return batch, [episode for group in groups + filtered for episode in group[:n]]
+        groups, n = [flight.task.result() for flight in flights], self._config.rollout.n
+        return join_groups(groups), [outcome for group in groups + filtered for outcome in group.outcomes[:n]]
 
     def state(self) -> dict[str, Any]:
         """As of the last batch: the position in the data, and the untrained prompts before it."""
@@ -84,7 +96,7 @@ class Stream:
         self._state, self._drawn, self._again = state, state["drawn"], list(state["untrained"])
 
     async def close(self) -> None:
-        tasks = [group.episodes for group in self._flying.values()]
+        tasks = [flight.task for flight in self._flying.values()]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -93,14 +105,11 @@ class Stream:
         steps = min(1 + self._staleness, (self._config.run.steps or sys.maxsize) - step + 1)
         flying = len(self._flying)
         count = steps * self._size - flying
-        if (
-            not self._staleness
-        ):  # each round waits for its slowest, so allow for the share that is filtered out
+        if not self._staleness:
+            # Each round waits for its slowest, so allow for the share that is filtered out.
             count = math.ceil(count * (flying + filtered + 1) / (flying + 1))
         count = min(count, (self._needs.filter_rounds + self._staleness) * self._size - filtered - flying)
 
-        rollout = self._config.rollout
-        samplings = [rollout] * rollout.n + [replace(rollout, temperature=0)] * self._needs.greedy_scores
         for _ in range(count):
             if self._again:
                 draw = self._again.pop(0)
@@ -108,23 +117,49 @@ class Stream:
                 draw, self._drawn = self._drawn, self._drawn + 1
             else:
                 return
-            playing = self._episodes.play({draw: self._order[draw]}, samplings, self._config.run.seed)
-            self._flying[draw] = _Group(asyncio.create_task(playing), step + self._staleness)
+            playing = self._play(draw, self._order[draw], self._samplings, self._config.run.seed, self._needs)
+            flight = self._flying[draw] = _Flight(asyncio.ensure_future(playing), step + self._staleness)
+            flight.task.add_done_callback(functools.partial(self._arrive, draw))
+            self._running[flight.deadline] += 1
 
-    def _leaves_time(self, step: int, taken: set[int]) -> bool:
-        """Whether the later steps can still train on every other group by its deadline."""
-        others = [group for draw, group in self._flying.items() if draw not in taken]
-        return all(step + 1 + place // self._size <= group.deadline for place, group in enumerate(others))
+    def _arrive(self, draw: int, task: asyncio.Future[Group]) -> None:
+        self._arrived.append(draw)
+        if (
+            self._staleness
+            or len(self._arrived) == self._running.total()
+            or task.cancelled()
+            or task.exception()
+        ):
+            self._news.set()
 
-    def _remove_uniform(self) -> list[list[Episode]]:
-        """Takes out the finished groups in which the entry to filter by is the same for all."""
-        if not (entry := self._needs.filter_by):
-            return []
-        done = {
-            draw: group.episodes.result() for draw, group in self._flying.items() if group.episodes.done()
-        }
-        sampled = [episode for episodes in done.values() for episode in episodes[: self._config.rollout.n]]
-        values = torch.tensor([episode.score[entry] for episode in sampled if episode.score])
-        groups = torch.tensor([episode.group for episode in sampled if episode.score], dtype=torch.long)
-        varied = set(groups[algos.group_filter(values, groups)].tolist())
-        return [self._flying.pop(draw).episodes.result() for draw in done if draw not in varied]
+    def _leaves_time(self, step: int) -> bool:
+        """Whether later steps can train by its deadline on each group that this step does not take."""
+        running = ready = 0
+        for deadline in range(step, step + self._staleness + 1):
+            running, ready = running + self._running[deadline], ready + self._ready[deadline]
+            if running + max(ready - self._size, 0) > (deadline - step) * self._size:
+                return False
+        return True
+
+    def _take_arrivals(self) -> list[Group]:
+        """Marks the groups that have ended as ready, except those that it filters out and returns."""
+        for draw in self._arrived:
+            self._flying[draw].task.result()  # a failure leaves them all to `close`
+        groups = {draw: self._flying[draw].task.result() for draw in sorted(self._arrived)}
+        self._arrived.clear()
+        varied = self._varied(groups) if self._needs.filter_by else groups
+        for draw in groups:
+            flight = self._flying[draw] if draw in varied else self._flying.pop(draw)
+            flight.ready = draw in varied
+            self._running[flight.deadline] -= 1
+            self._ready[flight.deadline] += flight.ready
+        return [group for draw, group in groups.items() if draw not in varied]
+
+    def _varied(self, groups: dict[int, Group]) -> set[int]:
+        """Those in which the entry to filter by is not the same for all."""
+        entry, n = self._needs.filter_by or "", self._config.rollout.n
+        scored = [
+            (draw, o.score[entry]) for draw, group in groups.items() for o in group.outcomes[:n] if o.score
+        ]
+        draws = torch.tensor([draw for draw, _ in scored], dtype=torch.long)
+        return set(draws[algos.group_filter(torch.tensor([value for _, value in scored]), draws)].tolist())

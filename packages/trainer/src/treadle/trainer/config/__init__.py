@@ -2,6 +2,7 @@
 
 from treadle.trainer.config.options import (
     ActorOptions,
+    ClusterOptions,
     Config,
     CriticOptions,
     DataOptions,
@@ -17,6 +18,7 @@ from treadle.trainer.config.showing import as_plain, as_yaml, describe_keys
 
 __all__ = [
     "ActorOptions",
+    "ClusterOptions",
     "Config",
     "CriticOptions",
     "DataOptions",

@@ -16,7 +16,7 @@ class DataOptions:
     """The prompts."""
 
     train: Sources = option(
-        ..., "A .jsonl, .json, .parquet or .csv file, a hub id, or a list of them.", path=True
+        ..., "A .jsonl, .json, .parquet or .csv file or URL, a hub id, or a list of them.", path=True
     )
     val: Sources | None = option(None, "Held-out prompts, in the same forms.", path=True)
     prompt_key: str = option("prompt", "The column with the text or the chat messages.")
@@ -88,8 +88,31 @@ class ReferenceOptions(EngineOptions):
 class ClusterOptions:
     """Where the models run."""
 
-    kind: Literal["local"] = option("local", "local is this process.")
-    workers: Literal[1] = option(1, "The training ranks.")
+    kind: Literal["local", "ray"] = option("local", "local is this process; ray has one for each device.")
+    workers: int = option(1, "The training ranks, each with a device.", ge=1)
+    samplers: int = option(0, "Samplers with devices of their own; 0 puts them on the training ranks'.", ge=0)
+    critic_workers: int = option(0, "Ranks of the critic's own; 0 puts it on the training ranks.", ge=0)
+    reference_workers: int = option(0, "Ranks of the reference's own; 0 puts it on the training ranks.", ge=0)
+    address: str | None = option(
+        None,
+        "A Ray cluster's HOST:PORT; null is RAY_ADDRESS, else a private instance.",
+        min_length=1,
+    )
+    nodes: int = option(1, "Begin once the cluster has this many nodes.", ge=1)
+    wait_minutes: float = option(2.0, "How long to wait for late nodes and busy devices.", ge=0)
+    cpus: int | None = option(None, "The CPUs beside each device; null shares out the nodes'.", ge=1)
+    timeout: float = option(
+        1800.0, "The seconds after which a collective call or a silent worker fails.", gt=0
+    )
+    max_restarts: int = option(
+        3, "How often the run restarts for a lost rank, and each sampler is replaced.", ge=0
+    )
+
+    @property
+    def own_workers(self) -> dict[str, int]:
+        """The ranks of each role that has its own."""
+        counts = {"actor": self.workers, "critic": self.critic_workers, "reference": self.reference_workers}
+        return {role: count for role, count in counts.items() if count}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +120,9 @@ class RunOptions:
     """How long the run is, and what it writes."""
 
     dir: Path = option(Path("runs/default"), "The folder for all outputs. A run resumes from what is there.")
+    checkpoints: str | Path | None = option(
+        None, "A folder or URL for this run's checkpoints; null is checkpoints/ in run.dir.", path=True
+    )
     steps: int | None = option(None, "Stop after this many steps; null leaves it to data.epochs.", ge=1)
     prompts_per_step: int = option(4, "The prompts in a step.", ge=1)
     seed: int = option(0, "Fixes the order of the data and all sampling.", ge=0)
@@ -107,7 +133,7 @@ class RunOptions:
     keep_checkpoints: int = option(2, "How many of the newest checkpoints are kept.", ge=1)
     keep_best: bool = option(False, "Also save and keep the step with the best mean score on data.val.")
     max_minutes: float | None = option(None, "After this long, save and exit with status 75.", gt=0)
-    start_from: Path | None = option(
+    start_from: str | Path | None = option(
         None, "A checkpoint of the same model, whose weights a new run starts from.", path=True
     )
     eval_every: int = option(
@@ -139,11 +165,26 @@ class Config:
             raise UserError(
                 "rollout.temperature: greedy responses leave nothing to learn from. Set it above 0."
             )
+        self._check_cluster()
         if not self.data.val:
             refuse_unused(self, "validation", "without data.val")
             refuse_unused(self, "run", "without data.val", "keep_best")
         elif self.validation.temperature == 0:
             refuse_unused(self, "validation", "at validation.temperature 0", "n", "top_p", "top_k")
+
+    def _check_cluster(self) -> None:
+        cluster = self.cluster
+        if cluster.kind == "local":
+            others = {declared.name for declared in fields(cluster)} - {"kind", "max_restarts"}
+            refuse_unused(self, "cluster", "without cluster.kind=ray", *sorted(others))
+        if self.rollout.external:
+            refuse_unused(self, "cluster", "with servers that are already running", "samplers")
+        for section in fields(self):
+            if isinstance(options := getattr(self, section.name), EngineOptions):
+                try:
+                    options.check_ranks(cluster.own_workers.get(section.name, cluster.workers))
+                except ValueError as error:
+                    raise UserError(f"{section.name}.{error}") from None
 
     @property
     def validation_sampling(self) -> Sampling:
@@ -161,6 +202,7 @@ class Needs:
     reward_parts: tuple[str, ...] = ()
     filter_by: str | None = None  # an entry of the score that must vary within a group
     filter_rounds: int = 1
+    bulk: tuple[str, ...] = ()  # fields that only engines read, and that need not pass through the controller
 
 
 def refuse_unused(config: Config, section: str, reason: str, *names: str) -> None:

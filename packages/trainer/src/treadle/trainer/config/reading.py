@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import yaml
 
 from treadle.protocol import UserError
+from treadle.trainer.storage import is_url
 
 C = TypeVar("C")
 
@@ -155,6 +156,10 @@ def _normalise(value: Any, key: Key, base: Path) -> Any:
     if isinstance(value, list):
         return [_normalise(item, key, base) for item in value]
     if not isinstance(value, str) or not value:
+        return value
+    if is_url(value):
+        if key.type is Path:
+            raise UserError(f"{key.section}.{key.field.name}: this is a folder. run.checkpoints takes a URL.")
         return value
     place, colon, name = value.rpartition(":") if re.search(r"\.py:\w+$", value) else (value, "", "")
     path = os.path.abspath(base / os.path.expanduser(place))  # noqa: PTH100, PTH111

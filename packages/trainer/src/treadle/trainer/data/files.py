@@ -1,13 +1,16 @@
-"""Reads the rows of a file or a hub data set."""
+"""Reads the rows of a file, a URL or a hub data set."""
 
+import contextlib
 import csv
+import io
 import json
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from treadle.protocol import UserError
+from treadle.trainer.storage import is_url, opened
 
 Numbered = Iterable[tuple[int, Any]]
 
@@ -18,13 +21,12 @@ def read_rows(source: str, split: str) -> Iterator[tuple[str, dict[str, Any]]]:
     Args:
         split: `train` or `val`, for a hub id that names none.
     """
-    path = Path(source)
     readers = {".jsonl": _json_lines, ".json": _json, ".parquet": _parquet, ".csv": _csv, ".tsv": _csv}
-    reader = readers.get(path.suffix.lower())
-    if reader is None and path.is_file():
+    reader = readers.get(Path(source).suffix.lower())
+    if reader is None and (is_url(source) or Path(source).is_file()):
         raise UserError(f"{source}: the name must end in one of {', '.join(readers)}.")
     try:
-        for number, row in reader(path) if reader else _hub(source, split):
+        for number, row in reader(source) if reader else _hub(source, split):
             if not isinstance(row, dict):
                 raise UserError(
                     f"{source}, row {number}: a row is an object with named columns, not {row!r:.60}."
@@ -36,8 +38,14 @@ def read_rows(source: str, split: str) -> Iterator[tuple[str, dict[str, Any]]]:
         raise UserError(f"data.{split}: cannot read {source}: {error.strerror or error}") from None
 
 
-def _json_lines(path: Path) -> Numbered:
-    with path.open(encoding="utf-8-sig") as lines:
+@contextlib.contextmanager
+def _text(path: str, newline: str | None = None) -> Iterator[IO[str]]:
+    with opened(path) as file:
+        yield io.TextIOWrapper(file, "utf-8-sig", newline=newline)
+
+
+def _json_lines(path: str) -> Numbered:
+    with _text(path) as lines:
         for number, line in enumerate(lines, 1):
             try:
                 if line.strip():
@@ -48,9 +56,11 @@ def _json_lines(path: Path) -> Numbered:
                 ) from None
 
 
-def _json(path: Path) -> Numbered:
+def _json(path: str) -> Numbered:
+    with _text(path) as file:
+        text = file.read()
     try:
-        rows = json.loads(path.read_text(encoding="utf-8-sig"))
+        rows = json.loads(text)
     except json.JSONDecodeError as error:
         if error.msg == "Extra data":  # `Dataset.to_json` writes JSON Lines, whatever the name
             return _json_lines(path)
@@ -58,21 +68,21 @@ def _json(path: Path) -> Numbered:
     return enumerate(rows if isinstance(rows, list) else [rows], 1)
 
 
-def _parquet(path: Path) -> Numbered:
+def _parquet(path: str) -> Numbered:
     import pyarrow.parquet  # slow to import
 
-    try:
-        with path.open("rb") as file:
+    with opened(path) as file:
+        try:
             batches = pyarrow.parquet.ParquetFile(file).iter_batches()
             yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
-    except pyarrow.ArrowException as error:
-        raise UserError(f"{path}: not valid Parquet. {error}") from None
+        except pyarrow.ArrowException as error:
+            raise UserError(f"{path}: not valid Parquet. {error}") from None
 
 
-def _csv(path: Path) -> Numbered:
+def _csv(path: str) -> Numbered:
     """Every cell stays text, so that answers such as 007 and NA survive. The header is row 1."""
     csv.field_size_limit(sys.maxsize)
-    with path.open(encoding="utf-8-sig", newline="") as file:
+    with _text(path, newline="") as file:
         first = next((line for line in file if line.strip()), "")
         file.seek(0)
         reader = csv.reader(file, delimiter=max(",;\t", key=first.count), strict=True)

@@ -55,8 +55,10 @@ def _refuse_unused(objective: Objective, config: Any) -> None:
     if not objective.needs_critic:
         refuse_unused(config, "critic", "without a critic, which gae brings")
         refuse_unused(config, "algorithm", "without a critic, which gae brings", "critic_warmup")
+        refuse_unused(config, "cluster", "without a critic, which gae brings", "critic_workers")
     if not objective.needs_reference:
         refuse_unused(config, "reference", "without a KL term")
+        refuse_unused(config, "cluster", "without a KL term", "reference_workers")
     for name, dependents in _DEPENDENTS.items():
         if not getattr(algorithm, name):
             refuse_unused(config, "algorithm", f"without algorithm.{name}", *dependents)

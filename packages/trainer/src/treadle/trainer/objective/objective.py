@@ -53,14 +53,6 @@ class Objective:
 
         estimator = self.advantages.estimator
         reads = {*estimator.inputs, *self.policy.inputs}
-        self.needs = Needs(
-            columns=tuple(dict.fromkeys(estimator.columns + self.policy.columns)),
-            greedy_scores="greedy_scores" in reads,
-            turns=bool({"turns", "turn_rewards"} & reads),
-            reward_parts=options.reward_parts,
-            filter_by=options.filter_groups,
-            filter_rounds=options.filter_rounds,
-        )
         self.needs_critic = bool({"values", "returns"} & reads)
         self.needs_reference = bool(options.kl_coef or options.reward_kl_coef or "ref_logp" in reads)
         # What the actor computes on the whole batch before any update, and on a part before its update.
@@ -70,6 +62,18 @@ class Objective:
         if self.step_outputs or (needs_old and self.corrections.mode == "decoupled"):
             self.step_outputs.append("logp")
         self.part_outputs = ["logp", "entropy"] if self.selection or options.top_entropy else []
+        compares = (
+            self.step_outputs or self.corrections.mode == "bypass" or "rollout_logp" in estimator.inputs
+        )
+        self.needs = Needs(
+            columns=tuple(dict.fromkeys(estimator.columns + self.policy.columns)),
+            greedy_scores="greedy_scores" in reads,
+            turns=bool({"turns", "turn_rewards"} & reads),
+            reward_parts=options.reward_parts,
+            filter_by=options.filter_groups,
+            filter_rounds=options.filter_rounds,
+            bulk=("tokens", "version") if compares else ("tokens", "version", "rollout_logp"),
+        )
 
     def with_advantages(self, batch: DataProto, seed: int) -> tuple[DataProto, Metrics]:
         """`batch` has the `step_outputs`, and `ref_logp` and `values` if they are needed."""

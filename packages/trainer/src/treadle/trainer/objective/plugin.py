@@ -1,5 +1,6 @@
 """Calls a built-in or a user's function with the inputs that it names, and the config's options."""
 
+import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 
 from treadle.protocol import UserError
 from treadle.rollout.rewards import describe_error, load_function
+from treadle.trainer.shipping import relocated
 
 Named = str | Callable[..., Any]
 
@@ -32,6 +34,7 @@ class Plugin:
         self.key = key
         self.builtin = isinstance(named, str) and named in builtins
         self.name = named if isinstance(named, str) else getattr(named, "__name__", repr(named))
+        self._from_file = isinstance(named, str) and not self.builtin
         self._function = builtins[self.name] if self.builtin else _load(key, named, builtins)
         self.inputs: list[str] = []
         self.columns: list[str] = []
@@ -54,6 +57,15 @@ class Plugin:
                 raise UserError(f"{key}_options.{name}: {self.name} needs this option.")
             else:
                 self.columns.append(name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process loads a function of the user's file itself, since it cannot import that by name."""
+        return vars(self) | ({"_function": None} if self._from_file else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._from_file:
+            self._function = _load_once(self.key, relocated(self.name), ())
 
     def __call__(self, given: Mapping[str, Any]) -> Any:
         inputs = {name: given[name] for name in self.inputs if name in given}
@@ -85,6 +97,9 @@ def _load(key: str, named: Named, builtins: Collection[str]) -> Callable[..., An
         return load_function(named)
     except Exception as error:  # whatever the user's file raises
         raise UserError(f"{key}: cannot load {named}: {describe_error(error)}") from None
+
+
+_load_once = functools.cache(_load)
 
 
 def _checked(key: str, value: Any, annotation: Any) -> Any:

@@ -1,0 +1,45 @@
+"""Shares a batch's rows out among ranks."""
+
+import heapq
+
+import numpy as np
+
+from treadle.protocol import DataProto
+
+_SLACK = 1.05  # how far over an equal share a rank may go, to keep a group whole
+
+
+def balanced_rows(batch: DataProto, ranks: int) -> list[np.ndarray]:
+    """The rows of each rank, so that all compute about as many tokens.
+
+    A group's prompt is computed once on each rank that has some of its rows. So groups are placed
+    whole, the largest first, and only one that would overfill its rank is dealt out row by row.
+    """
+    groups = np.asarray(batch["groups"]) if "groups" in batch else np.arange(len(batch))
+    prompts = np.asarray(batch["prompt_lengths"]) if "prompt_lengths" in batch else np.zeros(len(batch), int)
+    own = batch.lengths.numpy() - prompts
+    _, first, unit = np.unique(groups, return_index=True, return_inverse=True)
+    costs = prompts[first] + np.bincount(unit, own, len(first))
+    members = _split(unit, len(first))
+    limit = _SLACK * costs.sum() / ranks
+
+    loads = [(0.0, rank) for rank in range(ranks)]  # a heap
+    owners = np.zeros(len(batch), int)
+    for index in np.argsort(-costs, kind="stable").tolist():
+        rows, (load, rank) = members[index], loads[0]
+        if load + costs[index] <= limit:
+            owners[rows] = rank
+            heapq.heapreplace(loads, (load + costs[index], rank))
+            continue
+        holders = set()
+        for row in rows[np.argsort(-own[rows], kind="stable")].tolist():
+            load, rank = loads[0]
+            owners[row] = rank
+            heapq.heapreplace(loads, (load + own[row] + prompts[row] * (rank not in holders), rank))
+            holders.add(rank)
+    return _split(owners, ranks)
+
+
+def _split(labels: np.ndarray, count: int) -> list[np.ndarray]:
+    """The places of each label from 0 to `count`."""
+    return np.split(labels.argsort(kind="stable"), np.bincount(labels, minlength=count).cumsum()[:-1])

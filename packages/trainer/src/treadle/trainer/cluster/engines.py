@@ -1,0 +1,87 @@
+"""An engine on any number of ranks, as an app's loop sees it."""
+
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from treadle.engines import EngineOptions
+from treadle.protocol import DataProto, Loss, Metrics
+from treadle.trainer.cluster.balancing import balanced_rows
+from treadle.trainer.cluster.ranks import Cluster
+from treadle.trainer.cluster.references import REFERENCES
+from treadle.trainer.cluster.worker import Role, Worker
+from treadle.trainer.metrics import StepMetrics
+
+R = TypeVar("R")
+
+_INFER_PHASE = {"actor": "old_log_prob", "critic": "values", "reference": "ref"}  # verl's names
+
+
+@dataclass(frozen=True)
+class EngineHandle:
+    """Splits a batch among the ranks, and joins what they return. Its calls are timed under its role."""
+
+    role: Role
+    options: EngineOptions
+    cluster: Cluster
+    metrics: StepMetrics
+    rate: Callable[[], float | None]  # the learning rate of the moment
+    make_room: Callable[[], Awaitable[None]]  # on a device that a sampler shares
+
+    async def start(self) -> None:
+        await self._each(lambda worker: worker.add_engine(self.role, self.options))
+
+    async def infer(self, batch: DataProto, outputs: Collection[str]) -> DataProto:
+        with self.metrics.timing(_INFER_PHASE[self.role]):
+            rows, parts = await self._split(batch, (), lambda w, part: w.infer(self.role, part, outputs))
+            return parts[0] if len(parts) == 1 else DataProto.concat(parts)[np.concatenate(rows).argsort()]
+
+    async def update(self, batch: DataProto, loss: Loss) -> Metrics:
+        with self.metrics.timing(f"update_{self.role}"):
+            shared, rate = self.cluster.share(loss), self.rate()
+            _, results = await self._split(
+                batch, loss.fields, lambda worker, part: worker.update(self.role, part, shared, rate)
+            )
+        return {name if "/" in name else f"{self.role}/{name}": value for name, value in results[0].items()}
+
+    async def place_optimizer(self) -> None:
+        await self.make_room()
+        await self._each(lambda worker: worker.place_optimizer(self.role))
+
+    async def save(self, path: str) -> None:
+        await self._each(lambda worker: worker.save(self.role, path))
+
+    async def begin_save(self, path: str) -> None:
+        """Returns once the state is copied. It is written while training goes on."""
+        await self._each(lambda worker: worker.begin_save(self.role, path))
+
+    async def end_save(self) -> None:
+        ranks = self.cluster.ranks_of(self.role)
+        await ranks.together(worker.end_save(self.role) for worker in ranks.workers)
+
+    async def load(self, path: str, *, optimizer: bool) -> None:
+        await self._each(lambda worker: worker.load(self.role, path, optimizer))
+
+    async def export(self, path: str) -> None:
+        await self._each(lambda worker: worker.export(self.role, path))
+
+    async def _each(self, call: Callable[[Worker], Awaitable[R]]) -> list[R]:
+        return await self.cluster.ranks_of(self.role).each(call)
+
+    async def _split(
+        self, batch: DataProto, fields: Collection[str], call: Callable[[Worker, DataProto], Awaitable[R]]
+    ) -> tuple[list[np.ndarray], list[R]]:
+        """The rows of each part, and its result. Ranks that split sequences all get the same part."""
+        await self.make_room()
+        ranks, width = self.cluster.ranks_of(self.role), self.options.sequence_parallel
+        rows = balanced_rows(batch, len(ranks.workers) // width)
+        names = ("tokens", "loss_mask", *fields)
+        if REFERENCES in batch:
+            names = (REFERENCES, *(name for name in names if name in batch))
+        needed = batch.select(*names)
+        parts = [self.cluster.share(needed if len(rows) == 1 else needed[chosen]) for chosen in rows]
+        async with ranks.turn:
+            calls = (call(worker, parts[rank // width]) for rank, worker in enumerate(ranks.workers))
+            return rows, (await ranks.together(calls))[::width]

@@ -1,0 +1,30 @@
+"""Opens the cluster that the config names."""
+
+import contextlib
+import importlib.util
+from collections.abc import AsyncIterator, Callable
+
+from treadle.protocol import UserError
+from treadle.rollout import RewardPool
+from treadle.trainer.cluster.ranks import Cluster, Ranks
+from treadle.trainer.cluster.ray_session import ray_session
+from treadle.trainer.cluster.worker import Worker
+from treadle.trainer.config import Config
+
+
+@contextlib.asynccontextmanager
+async def open_cluster(
+    config: Config, rewards: RewardPool, say: Callable[[str], None]
+) -> AsyncIterator[Cluster]:
+    """A worker in this process scores with `rewards`. Each on Ray has a pool of its own."""
+    if config.cluster.kind == "local":
+        async with contextlib.aclosing(Worker(config, rewards)) as worker:
+            yield Cluster({"actor": Ranks([worker])}, [worker])
+        return
+    if not importlib.util.find_spec("ray"):
+        raise UserError("cluster.kind: Ray is not installed. Install treadle with its extra, treadle[ray].")
+    async with ray_session(config.cluster, say) as deadline:
+        from treadle.trainer.cluster.ray_cluster import ray_cluster  # Ray reads its settings on import
+
+        async with ray_cluster(config, deadline, say) as cluster:
+            yield cluster

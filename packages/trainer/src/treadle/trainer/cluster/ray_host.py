@@ -1,0 +1,83 @@
+"""The Ray actor around a `Worker`."""
+
+import contextlib
+import datetime
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+import torch.distributed as dist
+
+from treadle.engines import models
+from treadle.protocol import DataProto, listening_store, on_compute_thread
+from treadle.trainer import shipping
+from treadle.trainer.batching import Group
+from treadle.trainer.cluster.references import resolved, set_aside
+from treadle.trainer.cluster.worker import Worker
+from treadle.trainer.config import Config, Needs
+
+_LOOPBACK = "127.0.0.1"
+
+
+class Host:
+    """It gets the user's files, then makes its worker, and if that is a rank joins the others.
+
+    Args:
+        alone: whether all workers are on this node, so that nothing need listen beyond loopback.
+        directory: the controller's, which relative paths start at.
+    """
+
+    def __init__(self, alone: bool, directory: str) -> None:
+        self._address = _LOOPBACK if alone else ray.util.get_node_ip_address()
+        self._copies = tempfile.TemporaryDirectory(prefix="treadle-")
+        with contextlib.suppress(OSError):
+            os.chdir(directory)
+        # Left alone, gloo takes the address of the host's name, which is often one that no other node has.
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(found.address == self._address for found in addresses):
+                for library in ("GLOO", "NCCL") if alone else ("GLOO",):
+                    os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface)
+
+    async def ping(self) -> None:
+        pass
+
+    async def missing(self, sources: Sequence[shipping.Source]) -> list[shipping.Source]:
+        return [source for source in sources if not source.use_in_place()]
+
+    async def unpack(self, source: shipping.Source, files: dict[str, bytes]) -> None:
+        source.use_copy(files, Path(self._copies.name))
+
+    async def start(self, make: type[Worker], config: Config, neighbours: int) -> list[str]:
+        """Returns the ids of its accelerators. `neighbours` counts the workers on this node."""
+        models.share_host(neighbours)
+        self._timeout = datetime.timedelta(seconds=config.cluster.timeout)
+        self._worker = make(shipping.relocated(config), host=self._address)
+        return [name for names in ray.get_runtime_context().get_accelerator_ids().values() for name in names]
+
+    async def listen(self) -> tuple[str, int]:
+        self._meeting = listening_store(self._address)
+        return self._address, self._meeting.port
+
+    async def join(self, meeting: tuple[str, int], rank: int, ranks: int) -> None:
+        def join() -> None:
+            device = models.default_device()
+            backend = dist.get_default_backend_for_device(device)
+            backend = backend if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend}"
+            store = dist.TCPStore(*meeting, timeout=self._timeout)
+            dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=self._timeout)
+
+        await on_compute_thread(join)
+
+    async def call(self, method: str, *args: Any) -> Any:
+        whole = [await resolved(arg) if isinstance(arg, DataProto) else arg for arg in args]
+        return await getattr(self._worker, method)(*whole)
+
+    async def play(self, needs: Needs | None, *args: Any) -> tuple[Group, DataProto]:
+        """Two objects, of which the controller fetches only the first."""
+        group = await self._worker.play(*args, needs)  # type: ignore[call-arg]
+        light, bulk = set_aside(group.batch, needs.bulk if needs else ())
+        return Group(light, group.outcomes), bulk

@@ -1,0 +1,195 @@
+"""`Worker`: what one process computes. The controller calls it directly, or through Ray."""
+
+import asyncio
+import contextlib
+import tempfile
+from collections.abc import Collection, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import transformers
+
+from treadle.engines import Engine, EngineOptions, models
+from treadle.protocol import (
+    DataProto,
+    Loss,
+    Metrics,
+    SamplerLost,
+    Sampling,
+    Transport,
+    Weights,
+    on_compute_thread,
+)
+from treadle.rollout import RewardPool, open_sampler
+from treadle.trainer import storage
+from treadle.trainer.batching import Group, as_group
+from treadle.trainer.config import Config, Needs
+from treadle.trainer.data import Prompt
+from treadle.trainer.episodes import Episodes
+from treadle.trainer.heap import tune_heap
+
+Role = Literal["actor", "critic", "reference"]
+
+
+class Worker:
+    """One rank of some engines, or a sampler that plays and scores episodes, or both on one device.
+
+    Args:
+        rewards: by default, a sampler starts a pool of its own.
+        host: the address at which other workers reach this one.
+    """
+
+    def __init__(self, config: Config, rewards: RewardPool | None = None, host: str = "127.0.0.1") -> None:
+        self._config = config
+        self._rewards = rewards
+        self._host = host
+        self._device = models.default_device()
+        self._engines: dict[Role, Engine] = {}
+        self._saves: dict[Role, Future[None]] = {}
+        self._open = contextlib.AsyncExitStack()
+        self._open_sampler = self._open.push_async_exit(contextlib.AsyncExitStack())
+        self._asleep = False
+        transformers.logging.disable_progress_bar()
+        if self._device.type == "cpu":
+            tune_heap()
+            if (cpus := models.usable_cpus()) < torch.get_num_threads():  # torch sees no cgroup's quota
+                torch.set_num_threads(cpus)
+
+    async def aclose(self) -> None:
+        await self._open.aclose()
+
+    async def describe(self) -> tuple[torch.device, torch.dtype]:
+        return self._device, models.compute_dtype(self._config.model.dtype, self._device)
+
+    async def read(self, path: str) -> bytes:
+        """A small file or URL, as this machine sees it."""
+        return await asyncio.to_thread(storage.read, path)
+
+    # Engines
+
+    async def add_engine(self, role: Role, options: EngineOptions) -> None:
+        self._engines[role] = await on_compute_thread(
+            Engine,
+            self._config.model,
+            options,
+            head="value" if role == "critic" else "logp",
+            temperature=self._config.rollout.temperature,
+            device=self._device,
+            distributed=self._config.cluster.kind != "local",
+        )
+
+    async def infer(self, role: Role, batch: DataProto, outputs: Collection[str]) -> DataProto:
+        return await on_compute_thread(self._engines[role].infer, _with_fields(batch, ()), outputs)
+
+    async def update(self, role: Role, batch: DataProto, loss: Loss, lr: float | None) -> Metrics:
+        return await on_compute_thread(self._engines[role].update, _with_fields(batch, loss.fields), loss, lr)
+
+    async def place_optimizer(self, role: Role) -> None:
+        await on_compute_thread(self._engines[role].place_optimizer)
+
+    async def begin_save(self, role: Role, path: str) -> None:
+        self._saves[role] = await on_compute_thread(self._engines[role].save_in_background, path)
+
+    async def end_save(self, role: Role) -> None:
+        await asyncio.wrap_future(self._saves.pop(role))
+
+    async def save(self, role: Role, path: str) -> None:
+        await on_compute_thread(self._engines[role].save, path)
+
+    async def load(self, role: Role, path: str, optimizer: bool) -> None:
+        await on_compute_thread(self._engines[role].load, path, optimizer=optimizer)
+
+    async def export(self, role: Role, path: str) -> None:
+        if not storage.is_url(path):
+            return await on_compute_thread(self._engines[role].export, Path(path))
+        with tempfile.TemporaryDirectory() as folder:
+            await on_compute_thread(self._engines[role].export, Path(folder))
+            return await asyncio.to_thread(storage.upload, Path(folder), path)
+
+    # Weights, from the actor to a sampler
+
+    async def manifest(self, transport: Transport) -> Weights:
+        return self._engines["actor"].manifest(transport)
+
+    async def send(self, weights: Weights | None) -> None:
+        """All of the actor's ranks call this together; with None, one only helps to gather."""
+        await on_compute_thread(self._engines["actor"].send, weights)
+
+    async def inlet(self, near: bool) -> Transport:
+        if self._asleep:
+            await self._player.sampler.wake(cache=False)
+        return await self._player.sampler.inlet(near=near)
+
+    async def receive(self, weights: Weights, version: int) -> None:
+        await self._player.sampler.load(weights, version)
+        if self._asleep:
+            await self._player.sampler.wake(cache=True)
+            self._asleep = False
+
+    async def publish(self, version: int) -> None:
+        """From this worker's rank of the actor to its own sampler."""
+        await hand_over(self, self, version, near=not self._config.rollout.external)
+
+    # The sampler
+
+    async def open_sampler(self, tokenizer: Any, longest: int, devices: Sequence[str] | None = None) -> None:
+        """It replaces the one that this worker has."""
+        config = self._config
+        await self._open_sampler.aclose()
+        self._rewards = self._rewards or await self._open.enter_async_context(RewardPool(config.reward))
+        opening = open_sampler(
+            config.model,
+            config.rollout,
+            longest=longest,
+            device=self._device,
+            logs=config.run.dir / "logs",
+            devices=devices,
+            host=self._host,
+        )
+        sampler = await self._open_sampler.enter_async_context(opening)
+        self._player, self._asleep = Episodes(sampler, self._rewards, tokenizer), False
+
+    async def make_room(self) -> None:
+        """The sampler sleeps until it gets new weights."""
+        if not self._asleep:
+            await self._player.sampler.sleep()
+            self._asleep = True
+
+    async def play(
+        self, group: int, prompt: Prompt, samplings: Sequence[Sampling], seed: object, needs: Needs | None
+    ) -> Group:
+        """An episode for each of `samplings`. Without `needs` they are not for training."""
+        return as_group(await self._player.play(group, prompt, samplings, seed, needs), needs)
+
+
+def _with_fields(batch: DataProto, fields: Collection[str]) -> DataProto:
+    """A rank without rows has no references through which to get the bulk fields."""
+    for name in ("tokens", *fields):
+        if not len(batch) and name not in batch:
+            batch.set_flat(name, torch.empty(0, dtype=torch.long))
+    return batch
+
+
+async def hand_over(sender: Worker, sampler: Worker, version: int, *, near: bool) -> None:
+    """One rank's part in an update of the weights. Even if the sampler is lost, it helps to gather."""
+    try:
+        weights = await sender.manifest(await sampler.inlet(near))
+    except SamplerLost:
+        await sender.send(None)
+        raise
+    receiving = asyncio.ensure_future(sampler.receive(weights, version))
+    sending = asyncio.ensure_future(sender.send(weights))
+    try:
+        await asyncio.wait([receiving, sending], return_when=asyncio.FIRST_EXCEPTION)
+        if receiving.done() and not isinstance(receiving.exception(), SamplerLost):
+            receiving.result()
+        try:
+            await sending
+        except (OSError, RuntimeError) as error:
+            raise SamplerLost(f"the weights did not reach it: {error}") from error
+        await receiving
+    finally:
+        receiving.cancel()
+        sending.cancel()

@@ -1,0 +1,42 @@
+"""Begins a run again from its last checkpoint when a training rank is lost."""
+
+import asyncio
+import contextvars
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from treadle.trainer.cluster import RankLost
+from treadle.trainer.config import Config
+
+C = TypeVar("C", bound=Config)
+App = Callable[[C], Coroutine[Any, Any, None]]
+
+_BEGAN: contextvars.ContextVar[float] = contextvars.ContextVar("began")
+
+
+def restarting(app: App[C]) -> App[C]:
+    """Calls `app` again, up to `cluster.max_restarts` times."""
+
+    @functools.wraps(app)
+    async def run(config: C) -> None:
+        limit, token = config.cluster.max_restarts, _BEGAN.set(began())
+        try:
+            for restart in itertools.count(1):
+                try:
+                    return await app(config)
+                except RankLost as loss:
+                    if restart > limit:
+                        raise RankLost(f"{loss}\ncluster.max_restarts ({limit}) is used up.") from None
+                    print(f"{loss}\nRestart {restart} of {limit}, from the last checkpoint.", file=sys.stderr)
+        finally:
+            _BEGAN.reset(token)
+
+    return run
+
+
+def began() -> float:
+    """When the first attempt did, on the event loop's clock, so that a restart gains no time."""
+    return _BEGAN.get(asyncio.get_running_loop().time())

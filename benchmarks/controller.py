@@ -40,12 +40,12 @@ def idle_worker(spread: float) -> type[Worker]:
         async def nothing(self, *_: Any) -> Any:
             return {}
 
-        add_engine = update = place_optimizer = publish = open_sampler = save = nothing
+        add_engine = update = place_optimizer = publish = open_sampler = save = nothing  # type: ignore[assignment]
 
         async def export(self, role: str, path: str) -> None:
             Path(path).mkdir(exist_ok=True)
 
-        async def play(self, group: int, prompt: Prompt, *args: Any) -> Group:  # type: ignore[override]
+        async def play(self, group: int, prompt: Prompt, *args: Any) -> Group:
             if self.ready is None:
                 lengths = np.linspace(1 - spread, 1 + spread, SAMPLES) * RESPONSE
                 episodes = [episode(prompt, round(n), index % 2) for index, n in enumerate(lengths)]
@@ -93,7 +93,7 @@ async def measure(arguments: argparse.Namespace, folder: Path) -> dict[str, floa
     async with ray_session.ray_session(config.cluster, print):
         from treadle.trainer.cluster import ray_cluster
 
-        ray_cluster.Worker = idle_worker(arguments.spread)  # type: ignore[misc, assignment]
+        ray_cluster.Worker = idle_worker(arguments.spread)  # type: ignore[misc]
         before = psutil.Process().memory_full_info().uss
         await app["train"](config)
     processor, wall, memory = np.array(marks).T

@@ -41,8 +41,12 @@ class Broadcast:
 
     host: str
     port: int
-    device_type: str
+    device_type: str  # cuda takes NCCL; any other takes gloo, by way of the host's memory
     bucket_bytes: int = BUCKET_BYTES
+
+    @property
+    def _device(self) -> str:
+        return "cuda" if self.device_type == "cuda" else "cpu"
 
     def send(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         for bucket in buckets(tensors, self.bucket_bytes):
@@ -73,10 +77,10 @@ class Broadcast:
 
     def _receive(self) -> Tensor | None:
         size = int(self._pass(1, torch.tensor([0])))
-        return self._pass(1, torch.empty(size, dtype=torch.uint8, device=self.device_type)) if size else None
+        return self._pass(1, torch.empty(size, dtype=torch.uint8, device=self._device)) if size else None
 
     def _pass(self, rank: int, tensor: Tensor) -> Tensor:
-        tensor = tensor.to(self.device_type)
+        tensor = tensor.to(self._device)
         _group(self, rank).broadcast(tensor, 0).wait()
         return tensor
 
@@ -85,8 +89,8 @@ class Broadcast:
 def _group(link: Broadcast, rank: int) -> Any:
     store = dist.TCPStore(link.host, link.port, timeout=datetime.timedelta(minutes=1))
     store.set_timeout(_TIMEOUT)
-    if link.device_type == "cpu":
+    if link.device_type != "cuda":
         return dist.ProcessGroupGloo(store, rank, 2, _TIMEOUT)
-    if link.device_type == "cuda":
-        return dist.ProcessGroupNCCL(store, rank, 2, _TIMEOUT)
-    raise NotImplementedError(f"a broadcast of weights on {link.device_type}")
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = _TIMEOUT
+    return dist.ProcessGroupNCCL(store, rank, 2, options)

@@ -84,7 +84,7 @@ class DataProto:
         return self.offsets.diff()
 
     def __len__(self) -> int:
-        return len(self.offsets) - 1
+        return self.offsets.shape[0] - 1
 
     def __contains__(self, name: str) -> bool:
         return name in self.token_fields or name in self.row_fields
@@ -306,5 +306,7 @@ def _to_wire(values: Column) -> tuple[np.ndarray, torch.dtype | None]:
 def _from_wire(array: np.ndarray, dtype: torch.dtype | None) -> Any:
     if dtype is None:
         return array
+    if array.flags.writeable:
+        return torch.from_numpy(array).view(dtype)
     with warnings.catch_warnings(action="ignore"):  # an object store's buffers are read-only
         return torch.from_numpy(array).view(dtype)

@@ -23,7 +23,7 @@ class Runs:
         if values.is_cpu and not values.requires_grad and self._total >= _LONG * len(self._lengths):
             same_size = torch.int16 if values.dtype == torch.bfloat16 else values.dtype  # NumPy lacks it
             source, target = values.view(same_size).numpy(), result.view(same_size).numpy()
-            for start, place, length in self._lists:
+            for start, place, length in zip(*self._lists, strict=True):
                 target[place : place + length] = source[start : start + length]
             return result
         sources, targets = (index.to(values.device) for index in self._indices)
@@ -31,7 +31,7 @@ class Runs:
 
     @functools.cached_property
     def _lists(self) -> list[list[int]]:
-        return torch.stack([self._sources, self._targets, self._lengths], 1).tolist()
+        return [tensor.tolist() for tensor in (self._sources, self._targets, self._lengths)]
 
     @functools.cached_property
     def _indices(self) -> tuple[Tensor, Tensor]:

@@ -35,14 +35,14 @@ class Outcome(NamedTuple):
             next((version for version in transcript.versions if version >= 0), None),
         )
 
-    def as_sample(self, tokenizer: Any) -> dict[str, Any]:
-        """What `samples/` records."""
+    def as_sample(self, prompt: str) -> dict[str, Any]:
+        """What `samples/` records, given the text of the prompt's tokens."""
         figures = dict(self.score or {})
         return {
             "group": self.group,
             "row": self.prompt.place,
             "data_source": self.prompt.data_source,
-            "prompt": tokenizer.decode(self.prompt.tokens.tolist()),
+            "prompt": prompt,
             "response": self.response,
             "ground_truth": self.prompt.ground_truth,
             "reward": figures.pop("score", None),

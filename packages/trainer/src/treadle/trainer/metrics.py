@@ -83,6 +83,6 @@ def _figures(episodes: Sequence[Outcome]) -> dict[str, list[float]]:
 
 
 def spread(name: str, values: ArrayLike) -> Metrics:
-    array = np.asarray(values, np.float64)
+    array = np.asarray(values)
     reductions = ("mean", "min", "max") if array.size else ()
     return {f"{name}/{reduction}": float(getattr(array, reduction)()) for reduction in reductions}

@@ -191,7 +191,9 @@ class Run:
         self._display.step(self.step, total, metrics)
 
     def _write_samples(self, split: str, episodes: Sequence[Outcome]) -> None:
-        samples = (episode.as_sample(self._inputs.tokenizer) for episode in episodes)
+        prompts = {episode.group: episode.prompt.tokens.tolist() for episode in episodes}
+        texts = {group: self._inputs.tokenizer.decode(tokens) for group, tokens in prompts.items()}
+        samples = (episode.as_sample(texts[episode.group]) for episode in episodes)
         self._folder.write_samples(split, self.step, samples)
 
     async def _export(self, actor: EngineHandle) -> None:

@@ -17,10 +17,10 @@ import treadle
 from treadle.protocol import SamplerLost, UserError
 from treadle.trainer import shipping
 from treadle.trainer.batching import Group
+from treadle.trainer.cluster.mail import Inbox, Parcel
 from treadle.trainer.cluster.ranks import Cluster, RankLost, Ranks
 from treadle.trainer.cluster.ray_host import Host
 from treadle.trainer.cluster.ray_placement import Place, reserve
-from treadle.trainer.cluster.references import refer
 from treadle.trainer.cluster.worker import Worker
 from treadle.trainer.config import Config
 from treadle.trainer.heap import tune_heap
@@ -105,7 +105,7 @@ class _Remote:
         self._actor = _RemoteHost.options(**place.options, runtime_env=environment).remote(
             alone, str(Path.cwd())
         )
-        self._play = self._actor.play.options(num_returns=2)
+        self._inbox = Inbox(self._actor.take.remote, self._collect)
         self._watch = asyncio.create_task(self._keep_watch())
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
@@ -115,10 +115,7 @@ class _Remote:
         await self.ask("call", "open_sampler", *args, self.devices or None)
 
     async def play(self, *args: Any) -> Group:
-        light, bulk = self._play.remote(args[-1], *args[:-1])
-        group: Group = await self._result(light)
-        refer(group.batch, bulk)
-        return group
+        return await self._inbox.play(*args)
 
     async def ask(self, method: str, *args: Any) -> Any:
         return await self._result(getattr(self._actor, method).remote(*args))
@@ -129,7 +126,12 @@ class _Remote:
 
     def kill(self) -> None:
         self._watch.cancel()
+        self._inbox.close(self._lost(f"{self._name} was ended."))
         ray.kill(self._actor)
+
+    async def _collect(self) -> tuple[Parcel, Any]:
+        parcel, bulk = self._actor.collect.options(num_returns=2).remote()
+        return await self._result(parcel), bulk
 
     async def _result(self, reference: Any) -> Any:
         try:

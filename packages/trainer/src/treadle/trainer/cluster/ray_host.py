@@ -15,10 +15,10 @@ import torch.distributed as dist
 from treadle.engines import models
 from treadle.protocol import DataProto, listening_store, on_compute_thread
 from treadle.trainer import shipping
-from treadle.trainer.batching import Group
-from treadle.trainer.cluster.references import resolved, set_aside
+from treadle.trainer.cluster.mail import Outbox, Parcel
+from treadle.trainer.cluster.references import resolved
 from treadle.trainer.cluster.worker import Worker
-from treadle.trainer.config import Config, Needs
+from treadle.trainer.config import Config
 
 _LOOPBACK = "127.0.0.1"
 
@@ -56,6 +56,7 @@ class Host:
         models.share_host(neighbours)
         self._timeout = datetime.timedelta(seconds=config.cluster.timeout)
         self._worker = make(shipping.relocated(config), host=self._address)
+        self._outbox = Outbox(self._worker)
         return [name for names in ray.get_runtime_context().get_accelerator_ids().values() for name in names]
 
     async def listen(self) -> tuple[str, int]:
@@ -76,8 +77,8 @@ class Host:
         whole = [await resolved(arg) if isinstance(arg, DataProto) else arg for arg in args]
         return await getattr(self._worker, method)(*whole)
 
-    async def play(self, needs: Needs | None, *args: Any) -> tuple[Group, DataProto]:
-        """Two objects, of which the controller fetches only the first."""
-        group = await self._worker.play(*args, needs)  # type: ignore[call-arg]
-        light, bulk = set_aside(group.batch, needs.bulk if needs else ())
-        return Group(light, group.outcomes), bulk
+    async def take(self, requests: bytes) -> None:
+        self._outbox.take(requests)
+
+    async def collect(self) -> tuple[Parcel, DataProto]:
+        return await self._outbox.collect()

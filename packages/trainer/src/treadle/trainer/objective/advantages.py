@@ -57,7 +57,7 @@ class Advantages:
         metrics |= spread("critic/rewards", given["rewards"].sum(1).numpy())
         for name in ("advantages", "returns", "values"):
             if name in given:
-                metrics |= spread(f"critic/{name}", given[name][mask].numpy())
+                metrics |= spread(f"critic/{name}", given[name].numpy()[mask.numpy()])
         if method := self._options.resample:
             power = self._options.resample_power
             batch = batch[algos.pf_ppo_resample(given["scores"], generator, method=method, power=power)]

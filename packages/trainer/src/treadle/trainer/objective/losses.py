@@ -16,7 +16,7 @@ from treadle.trainer.objective.plugin import Plugin
 def actor_loss(
     policy: Plugin, options: AlgorithmOptions, corrections: CorrectionOptions, fields: Mapping[str, Tensor]
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The policy's term under `policy_weight`, and the entropy and KL terms under `loss_weight`."""
+    """The policy's term under `policy_weight` if there is one, and all else under `loss_weight`."""
     given = dict(fields)
     logp, mask = given["logp"], given["mask"]
     # An update with no pass before it is on-policy, or else compares the sampler with the live weights.
@@ -36,7 +36,8 @@ def actor_loss(
     metrics = {
         name: over_tokens(value, mask, f"{policy.key}: {name}", scalar=True) for name, value in extras.items()
     }
-    loss = metrics["pg_loss"] = (terms * given["policy_weight"] * given["is_weights"] * kept).sum()
+    policy_weight = given.get("policy_weight", given["loss_weight"])
+    loss = metrics["pg_loss"] = (terms * policy_weight * given["is_weights"] * kept).sum()
 
     weight = given["loss_weight"] * kept
     metrics["entropy"] = given["entropy"]

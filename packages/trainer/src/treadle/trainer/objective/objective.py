@@ -4,6 +4,7 @@ import functools
 import random
 from typing import Any
 
+import numpy as np
 import torch
 
 from treadle import algos
@@ -48,6 +49,7 @@ class Objective:
         refuse_unknown_options(options.advantage_options, self.advantages.estimator)
         refuse_unknown_options(options.loss_options, self.policy, *filter(None, [self.selection]))
         self.aggregation = options.aggregation or algos.DEFAULT_AGGREGATION.get(name, "token-mean")
+        self._weights = ["loss_weight", "policy_weight"] if options.top_entropy else ["loss_weight"]
         self._generator = torch.Generator()
         self._length_norm = options.length_norm or max_tokens
 
@@ -93,9 +95,10 @@ class Objective:
             part.set_padded("selected", selected, where="loss_mask")
         if self._options.top_entropy:
             trained = algos.select_top_entropy(given["entropy"], mask, fraction=self._options.top_entropy)
-        for name, tokens in (("loss_weight", mask), ("policy_weight", trained)):
-            weights = algos.token_weights(tokens, self.aggregation, length_norm=self._length_norm)
-            part.set_padded(name, weights, where="loss_mask")
+        for name, tokens in {"policy_weight": trained, "loss_weight": mask}.items():
+            if name in self._weights:
+                weights = algos.token_weights(tokens, self.aggregation, length_norm=self._length_norm)
+                part.set_padded(name, weights, where="loss_mask")
         return part
 
     def for_actor(self, part: DataProto) -> DataProto:
@@ -104,8 +107,10 @@ class Objective:
         only_advantages = self.policy.builtin and self.policy.name not in _MOVE_WITHOUT_ADVANTAGE
         if options.kl_coef or options.entropy_coef or not only_advantages:
             return part
-        moves = part.padded("advantages").any(1)
-        return part[moves] if moves.any() else part[:1]
+        moves = torch.from_numpy(
+            np.logical_or.reduceat(part.flat("advantages").numpy() != 0, part.offsets[:-1])
+        )
+        return part if moves.all() else part[moves] if moves.any() else part[:1]
 
     @property
     def actor_loss(self) -> Loss:
@@ -114,7 +119,7 @@ class Objective:
             name for name in self.policy.inputs if name not in ("mask", "old_logp", "is_weights", *_LIVE)
         ]
         fields += [f"column/{name}" for name in self.policy.columns]
-        fields += ["rollout_logp", "loss_weight", "policy_weight"]
+        fields += ["rollout_logp", *self._weights]
         if bypass or self.step_outputs:
             fields += ["old_logp"] if bypass else ["old_logp", "is_weights"]
         if self._options.kl_coef:

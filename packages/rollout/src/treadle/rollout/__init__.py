@@ -1,6 +1,6 @@
 """Generates episodes and scores them."""
 
-from treadle.rollout.agents import Agent, AgentOptions, Chat, Outcome, Task
+from treadle.rollout.agents import Agent, AgentOptions, Chat, Task, Trajectory
 from treadle.rollout.backends import SamplerOptions, open_sampler
 from treadle.rollout.episode import Transcript, single_answer
 from treadle.rollout.native import NativeOptions, NativeSampler
@@ -26,7 +26,6 @@ __all__ = [
     "JudgeOptions",
     "NativeOptions",
     "NativeSampler",
-    "Outcome",
     "RewardFailure",
     "RewardOptions",
     "RewardPool",
@@ -41,6 +40,7 @@ __all__ = [
     "Score",
     "Task",
     "ToolFailure",
+    "Trajectory",
     "Transcript",
     "Workspace",
     "open_sampler",

@@ -42,7 +42,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Trajectory:
     rows: list[Transcript]  # one, unless the history was rewritten
     messages: list[Message]  # the conversation that holds the last reply
     response: str  # the last reply, without special tokens
@@ -91,8 +91,8 @@ class Agent:
     def needs_answer(self) -> bool:
         return "ground_truth" in self._needs
 
-    async def play(self, sampler: Sampler, task: Task, sampling: Sampling, seed: int) -> Outcome:
-        """Plays one episode. A sampler's error is raised, and any other is the outcome's `failure`."""
+    async def play(self, sampler: Sampler, task: Task, sampling: Sampling, seed: int) -> Trajectory:
+        """Plays one episode. A sampler's error is raised, and any other is the trajectory's `failure`."""
         session = Session(sampler, self._chat, self._options, sampling, seed)
         score, failure, clock = None, None, None
         try:
@@ -114,7 +114,9 @@ class Agent:
             failure = f"the model never replied (stop reason: {session.stop_reason})"
         response = self._chat.tokenizer.decode(session.reply_tokens, skip_special_tokens=True)
         counts = {name: getattr(session, name) for name in ("turns", "tool_calls", "tool_errors")}
-        return Outcome(session.rows, session.messages, response, session.stop_reason, counts, score, failure)
+        return Trajectory(
+            session.rows, session.messages, response, session.stop_reason, counts, score, failure
+        )
 
     async def _converse(self, session: Session, task: Task, episode: dict[str, Any]) -> Score | None:
         """A reply with calls is answered by the tools, and any other by the environment."""

@@ -60,7 +60,7 @@ def idle_worker(spread: float) -> type[Worker]:
 def episode(prompt: Prompt, length: int, score: float) -> Episode:
     size = PROMPT + length
     transcript = Transcript([7] * size, [False] * PROMPT + [True] * length, [-1.0] * size, [0] * size, "stop")
-    return Episode(0, prompt, transcript, "word" * length, {"score": score}, None)
+    return Episode(0, prompt, [transcript], "word" * length, {"score": score}, None)
 
 
 async def measure(arguments: argparse.Namespace, folder: Path) -> dict[str, float]:

@@ -162,7 +162,7 @@ def test_the_gradient_equals_the_papers_formulas_on_plain_transformers(engines, 
 
 def episode(sampled, score):
     transcript = Transcript([7] * len(sampled), sampled, [-1.0] * len(sampled), [0] * len(sampled))
-    return Episode(0, Prompt("here", [7], "set", None, {}, {}), transcript, "", score, None)
+    return Episode(0, Prompt("here", [7], "set", None, {}, {}), [transcript], "", score, None)
 
 
 def test_tool_output_changes_no_action_s_return():

@@ -29,7 +29,7 @@ class Player:
         for _ in range(1000 * (draw == 0) if self.seed is None else turns):
             await asyncio.sleep(0)
         scores = [{"score": float(sample * (draw % 3 > 0))} for sample in range(len(samplings))]
-        return as_group([Episode(draw, prompt, transcript, "", score, None) for score in scores], needs)
+        return as_group([Episode(draw, prompt, [transcript], "", score, None) for score in scores], needs)
 
 
 async def run(seed, staleness, filtered, stop_chance):

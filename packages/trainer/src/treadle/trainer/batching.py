@@ -1,12 +1,13 @@
 """Turns scored episodes into a batch, and into what the controller keeps of them."""
 
+import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from treadle.protocol import DataProto, StopReason, UserError
+from treadle.protocol import DataProto, UserError
 from treadle.rollout import Score
 from treadle.trainer.config import Needs
 from treadle.trainer.data import Prompt
@@ -19,20 +20,23 @@ class Outcome(NamedTuple):
     group: int
     prompt: Prompt
     response: str
-    score: Score | None  # None if the reward failed
+    score: Score | None  # None if the episode or its reward failed
     failure: str | None
-    stop_reason: StopReason | None
+    stop_reason: str
     response_length: int
     version: int | None  # of the weights that chose its first token
+    counts: dict[str, int]  # of an agent's turns and calls
+    messages: str  # an agent's conversation as JSON, which costs the controller nothing to receive
 
     @classmethod
     def of(cls, episode: Episode) -> "Outcome":
-        transcript = episode.transcript
         return cls(
             *(episode.group, episode.prompt, episode.response, episode.score, episode.failure),
-            transcript.stop_reason,
-            len(transcript.response),
-            next((version for version in transcript.versions if version >= 0), None),
+            episode.stop_reason,
+            sum(len(row.response) for row in episode.rows),
+            next((version for row in episode.rows for version in row.versions if version >= 0), None),
+            episode.counts,
+            json.dumps(episode.messages, default=str) if episode.messages else "",
         )
 
     def as_sample(self, prompt: str) -> dict[str, Any]:
@@ -49,6 +53,7 @@ class Outcome(NamedTuple):
             "figures": figures,
             "failure": self.failure,
             "stop_reason": self.stop_reason,
+            **({"messages": json.loads(self.messages)} if self.messages else {}),
         }
 
 
@@ -74,11 +79,16 @@ def join_groups(groups: Sequence[Group]) -> DataProto:
 
 
 def as_batch(episodes: list[Episode], greedy: list[Episode], needs: Needs) -> DataProto:
-    """A row for each episode that has its scores. The others are in no baseline and no loss."""
+    """The rows of each episode that has its scores. The others are in no baseline and no loss.
+
+    The rows of an episode are neighbours, and the last has its score.
+    """
     baselines = {episode.group: episode.score["score"] for episode in greedy if episode.score}
     episodes = [e for e in episodes if e.score and (e.group in baselines or not needs.greedy_scores)]
-    scores = [episode.score for episode in episodes if episode.score]
-    transcripts = [episode.transcript for episode in episodes]
+    transcripts = [row for episode in episodes for row in episode.rows]
+    numbers = [number for number, episode in enumerate(episodes) for _ in episode.rows]
+    owners = [episodes[number] for number in numbers]
+    scores = [e.score or {} if row is e.rows[-1] else {} for e, row in zip(owners, transcripts, strict=True)]
     tokens: dict[str, list] = {
         "tokens": [transcript.tokens for transcript in transcripts],
         "loss_mask": [transcript.sampled for transcript in transcripts],
@@ -86,42 +96,43 @@ def as_batch(episodes: list[Episode], greedy: list[Episode], needs: Needs) -> Da
         "version": [transcript.versions for transcript in transcripts],
     }
     rows: dict[str, list] = {
-        "groups": [episode.group for episode in episodes],
-        "episodes": list(range(len(episodes))),
-        "prompt_lengths": [len(episode.prompt.tokens) for episode in episodes],
-        "scores": [score["score"] for score in scores],
-        "data_source": [episode.prompt.data_source for episode in episodes],
+        "groups": [episode.group for episode in owners],
+        "episodes": numbers,
+        "prompt_lengths": [len(row.tokens) - len(row.response) for row in transcripts],
+        "scores": [score.get("score", 0.0) for score in scores],
+        "data_source": [episode.prompt.data_source for episode in owners],
     }
-    rows |= {
-        f"column/{name}": [episode.prompt.columns[name] for episode in episodes] for name in needs.columns
-    }
+    rows |= {f"column/{name}": [episode.prompt.columns[name] for episode in owners] for name in needs.columns}
     if needs.greedy_scores:
-        rows["greedy_scores"] = [baselines[episode.group] for episode in episodes]
+        rows["greedy_scores"] = [baselines[episode.group] for episode in owners]
     if needs.turns:
         turns = [_turns(episode) for episode in episodes]
         tokens |= {
-            "turns": [numbers for numbers, _ in turns],
-            "turn_rewards": [rewards for _, rewards in turns],
+            "turns": [row for numbers, _ in turns for row in numbers],
+            "turn_rewards": [row for _, rewards in turns for row in rewards],
         }
     batch = DataProto.from_lists(tokens, rows)
     if needs.reward_parts:
-        parts = [[score[name] for name in needs.reward_parts] for score in scores]
+        parts = [[score.get(name, 0.0) for name in needs.reward_parts] for score in scores]
         batch["reward_components"] = torch.tensor(parts)
     return batch
 
 
-def _turns(episode: Episode) -> tuple[np.ndarray, np.ndarray]:
-    """The number of each token's turn, and on each turn's last token its reward.
+def _turns(episode: Episode) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """For each row, the number of each token's turn, and on each turn's last token its reward.
 
     A reward without a list of `turn_rewards` gives its score to the last turn.
     """
-    edges = np.diff(np.array(episode.transcript.sampled, np.int8), prepend=0, append=0)
+    sampled = np.concatenate([row.sampled for row in episode.rows], dtype=np.int8)
+    edges = np.diff(sampled, prepend=0, append=0)
     ends, score = np.flatnonzero(edges < 0) - 1, episode.score or {}
-    given = [value for name, value in score.items() if name.startswith("turn_rewards/")]
-    if given and len(given) != len(ends):
+    count = sum(name.startswith("turn_rewards/") for name in score)
+    given = [score[name] for turn in range(count) if (name := f"turn_rewards/{turn}") in score]
+    if count and len(given) != len(ends):
         raise UserError(
             f"{episode.prompt.place}: the reward gave {len(given)} turn_rewards for {len(ends)} turns."
         )
-    rewards = np.zeros(len(edges) - 1, np.float32)
+    rewards = np.zeros(len(sampled), np.float32)
     rewards[ends if given else ends[-1:]] = given or score["score"]
-    return (np.cumsum(edges[:-1] > 0) - 1).clip(min=0), rewards
+    starts = np.cumsum([len(row.tokens) for row in episode.rows])[:-1]
+    return np.split((np.cumsum(edges[:-1] > 0) - 1).clip(min=0), starts), np.split(rewards, starts)

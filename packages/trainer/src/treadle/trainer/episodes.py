@@ -1,14 +1,31 @@
-"""Generates and scores the episodes of a group, beside a sampler."""
+"""Plays and scores the episodes of a group, beside a sampler."""
 
+import contextlib
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
-from treadle.protocol import Sampling
-from treadle.rollout import RewardFailure, RewardPool, Sampler, Score, Transcript, single_answer
-from treadle.trainer.config import Needs
-from treadle.trainer.data import Prompt
+import torch
+
+from treadle.engines import Engine, ModelOptions
+from treadle.protocol import DataProto, Sampling, UserError, on_compute_thread
+from treadle.rollout import (
+    Agent,
+    Chat,
+    RewardFailure,
+    Rewards,
+    Sampler,
+    Sandbox,
+    Score,
+    Task,
+    Trajectory,
+    Transcript,
+    single_answer,
+)
+from treadle.rollout.rewards import Batcher, add_up
+from treadle.trainer.config import Config, Needs
+from treadle.trainer.data import Inputs, Prompt, longest_conversation
 from treadle.trainer.tasks import all_of
 
 
@@ -16,47 +33,135 @@ from treadle.trainer.tasks import all_of
 class Episode:
     group: int
     prompt: Prompt
-    transcript: Transcript
-    response: str
-    score: Score | None  # None if the reward failed
+    rows: list[Transcript]  # one, unless an agent rewrote its history
+    response: str  # the last reply
+    score: Score | None  # None if the episode or its reward failed
     failure: str | None
+    stop_reason: str = "stop"
+    counts: dict[str, int] = field(default_factory=dict)  # of an agent's turns and calls
+    messages: Sequence[dict[str, Any]] = ()  # of an agent's conversation
 
 
-@dataclass(frozen=True)
 class Episodes:
-    """Each episode is scored as soon as it ends, while the others go on."""
+    """Use it in `async with`, which loads and checks the rewards, the tools and the agent.
 
-    sampler: Sampler
-    rewards: RewardPool
-    tokenizer: Any
+    Each episode is scored as soon as it ends, while the others go on.
+    """
+
+    def __init__(self, config: Config, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self._config = config
+        self._cleanup = contextlib.AsyncExitStack()
+        self._agent: Agent | None = None
+        self._classifier: Engine | None = None
+
+    async def __aenter__(self) -> Self:
+        config = self._config
+        async with self._cleanup:
+            enter = self._cleanup.enter_async_context
+            sandbox = await enter(Sandbox(config.sandbox))
+            logits = Batcher(self._classify, config.classifier.concurrency)
+            self._cleanup.push_async_callback(logits.close)
+            models: dict[str, Any] = {"judge": config.judge, "classifier": config.classifier}
+            self._rewards = await enter(Rewards(config.reward, sandbox=sandbox, logits=logits, **models))
+            if config.agent.enabled:
+                options = replace(config.agent, context_tokens=longest_conversation(config))
+                chat = Chat(self.tokenizer, options.call_format, config.data.chat_template_kwargs)
+                self._agent = await enter(Agent(options, chat, sandbox))
+            self._cleanup = self._cleanup.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._cleanup.aclose()
+
+    @property
+    def tools(self) -> list[dict[str, Any]]:
+        return self._agent.schemas if self._agent else []
+
+    @property
+    def needs_answer(self) -> bool:
+        """Whether every row does, whatever its `data_source`."""
+        return self._rewards.needs_answer or bool(self._agent and self._agent.needs_answer)
+
+    async def check(self, inputs: Inputs) -> None:
+        """Raises `UserError` for the first row that the reward for its `data_source` could not score."""
+        kinds: dict[tuple[str, bool], Prompt] = {}
+        for prompt in (*inputs.train.prompts, *inputs.val):
+            kinds.setdefault((prompt.data_source, prompt.ground_truth is not None), prompt)
+        for (source, has_answer), prompt in kinds.items():
+            try:
+                await self._rewards.check(source, has_answer=has_answer)
+            except UserError as error:
+                raise UserError(f"{prompt.place}: {error}") from None
+
+    async def load_classifier(self, device: torch.device) -> None:
+        """Each sampler's worker has a copy of its own, so that scoring waits for no other process."""
+        options = self._config.classifier
+        if options.path and options.backend == "engine" and not self._classifier:
+            model = ModelOptions(
+                path=options.path, dtype=self._config.model.dtype, trust_remote_code=options.trust_remote_code
+            )
+            self._classifier = await on_compute_thread(Engine, model, head="score", device=device)
 
     async def play(
-        self, group: int, prompt: Prompt, samplings: Sequence[Sampling], seed: object, needs: Needs | None
+        self,
+        sampler: Sampler,
+        group: int,
+        prompt: Prompt,
+        samplings: Sequence[Sampling],
+        seed: object,
+        needs: Needs | None,
     ) -> list[Episode]:
+        """A score without the entries that the algorithm reads counts as failed."""
         required = (*needs.reward_parts, *filter(None, [needs.filter_by])) if needs else ()
-        return await all_of(
-            self._one(group, prompt, sampling, _hash(seed, group, sample), required)
-            for sample, sampling in enumerate(samplings)
+        task = Task(
+            prompt.messages,
+            prompt.data_source,
+            prompt.ground_truth,
+            prompt.extra_info,
+            prompt.tokens.tolist(),
         )
 
-    async def _one(
-        self, group: int, prompt: Prompt, sampling: Sampling, seed: int, required: Sequence[str]
-    ) -> Episode:
-        """A score without the `required` entries counts as failed."""
-        transcript = await single_answer(self.sampler, prompt.tokens.tolist(), sampling, seed)
-        response = self.tokenizer.decode(transcript.response, skip_special_tokens=True)
-        try:
-            score = await self.rewards.score(
-                data_source=prompt.data_source,
-                solution_str=response,
-                ground_truth=prompt.ground_truth,
-                extra_info=prompt.extra_info,
+        async def one(sampling: Sampling, seed: int) -> Episode:
+            played = await (self._agent.play if self._agent else self._answer)(sampler, task, sampling, seed)
+            try:
+                score, failure = await self._score(task, played, required), None
+            except RewardFailure as error:
+                score, failure = None, str(error)
+            rest = (played.stop_reason, played.counts, played.messages if self._agent else ())
+            return Episode(group, prompt, played.rows, played.response, score, failure, *rest)
+
+        return await all_of(one(each, _hash(seed, group, sample)) for sample, each in enumerate(samplings))
+
+    async def _answer(self, sampler: Sampler, task: Task, sampling: Sampling, seed: int) -> Trajectory:
+        row = await single_answer(sampler, task.tokens or (), sampling, seed)
+        response = self.tokenizer.decode(row.response, skip_special_tokens=True)
+        messages = [*task.messages, {"role": "assistant", "content": response}]
+        return Trajectory([row], messages, response, str(row.stop_reason), {}, None, None)
+
+    async def _score(self, task: Task, played: Trajectory, required: Sequence[str]) -> Score:
+        if played.failure:
+            raise RewardFailure(played.failure)
+        score = played.score
+        if self._config.reward.functions:
+            given = await self._rewards.score(
+                data_source=task.data_source,
+                solution_str=played.response,
+                ground_truth=task.ground_truth,
+                extra_info=task.extra_info,
+                messages=played.messages,
             )
-            if missing := [name for name in required if name not in score]:
-                raise RewardFailure(f"it gave no finite {missing[0]!r}, which the algorithm reads")
-        except RewardFailure as failure:
-            return Episode(group, prompt, transcript, response, None, str(failure))
-        return Episode(group, prompt, transcript, response, score, None)
+            score = add_up([("agent", 1, score), ("function", 1, given)]) if score else given
+        if not score:
+            raise RewardFailure("agent.function returned no reward, and there is no reward.function")
+        if missing := [name for name in required if name not in score]:
+            raise RewardFailure(f"it gave no finite {missing[0]!r}, which the algorithm reads")
+        return score
+
+    async def _classify(self, rows: list[list[int]]) -> list[list[float]]:
+        assert self._classifier
+        batch = DataProto.from_lists({"tokens": rows}, {})
+        return (await on_compute_thread(self._classifier.infer, batch, ["score"]))["score"].tolist()
 
 
 def _hash(*parts: object) -> int:

@@ -3,7 +3,7 @@
 import contextlib
 import statistics
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -50,8 +50,11 @@ def training_metrics(episodes: Sequence[Outcome], trained: int, version: int, se
         "training/responses": trained,
         "reward/failures": sum(episode.score is None for episode in episodes),
         **spread("response_length", responses),
-        "response_length/clip_ratio": statistics.fmean(e.stop_reason == "length" for e in episodes),
+        "response_length/clip_ratio": statistics.fmean(
+            e.stop_reason in ("length", "context") for e in episodes
+        ),
         **spread("prompt_length", prompts),
+        **_agent_metrics(episodes),
         "timing_s/step": seconds,
         "perf/total_num_tokens": sum(prompts) + sum(responses),
         "perf/throughput": (sum(prompts) + sum(responses)) / seconds,
@@ -70,6 +73,16 @@ def validation_metrics(episodes: Sequence[Outcome], n: int) -> Metrics:
             metrics[f"{key}/mean@{n}"] = statistics.fmean(values)
         metrics[f"val-aux/{source}/response_length/mean"] = statistics.fmean(e.response_length for e in part)
         metrics[f"val-aux/{source}/reward/failures"] = sum(episode.score is None for episode in part)
+    return metrics
+
+
+def _agent_metrics(episodes: Sequence[Outcome]) -> Metrics:
+    if not (names := episodes[0].counts):
+        return {}
+    reasons = Counter(episode.stop_reason for episode in episodes)
+    metrics = {f"stop_reason/{reason}": count / len(episodes) for reason, count in reasons.items()}
+    for name in names:
+        metrics |= spread(f"num_{name}", [episode.counts[name] for episode in episodes])
     return metrics
 
 

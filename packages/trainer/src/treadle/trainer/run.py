@@ -9,13 +9,13 @@ import transformers
 
 from treadle.engines import EngineOptions, TrainOptions
 from treadle.protocol import DataProto, Sampling
-from treadle.rollout import RewardPool
 from treadle.trainer import storage
 from treadle.trainer.batching import Group, Outcome
 from treadle.trainer.checkpoints import Checkpoints, Stateful
 from treadle.trainer.cluster import EngineHandle, Role, Samplers, open_cluster
 from treadle.trainer.config import Config, Needs, as_plain, as_yaml
-from treadle.trainer.data import Prompt, read_inputs
+from treadle.trainer.data import Prompt, read_inputs, read_tokenizer
+from treadle.trainer.episodes import Episodes
 from treadle.trainer.folder import RunFolder, replacing
 from treadle.trainer.metrics import StepMetrics, training_metrics, validation_metrics
 from treadle.trainer.progress import Display
@@ -30,9 +30,9 @@ from treadle.trainer.tasks import all_of
 async def open_run(config: Config, needs: Needs) -> AsyncIterator["Run"]:
     """Checks the folder, the reward, the data and the cluster. No weights have loaded when it yields."""
     transformers.logging.disable_progress_bar()
-    async with RewardPool(config.reward) as rewards, contextlib.AsyncExitStack() as cleanup:
-        run = Run(config, needs, rewards, cleanup)
-        await run.open_cluster(rewards)
+    async with Episodes(config, read_tokenizer(config)) as player, contextlib.AsyncExitStack() as cleanup:
+        run = Run(config, needs, player, cleanup)
+        await run.open_cluster(player)
         yield run
 
 
@@ -40,7 +40,7 @@ class Run:
     """Make the engines with `engine`, then train on each of `batches`."""
 
     def __init__(
-        self, config: Config, needs: Needs, rewards: RewardPool, cleanup: contextlib.AsyncExitStack
+        self, config: Config, needs: Needs, player: Episodes, cleanup: contextlib.AsyncExitStack
     ) -> None:
         self._config = config
         self._needs = needs
@@ -49,18 +49,25 @@ class Run:
         self._deadline = began() + 60 * minutes if minutes else None
         self._folder = RunFolder(config.run.dir)
         self._display = cleanup.enter_context(Display())
-        self._watch = RewardWatch(self._display.warn)
-        needs_answer = "ground_truth" in rewards.required
-        self._inputs = read_inputs(config, needs.columns, self._display.say, needs_answer=needs_answer)
+        self._watch = RewardWatch(self._display.warn, agent=config.agent.enabled)
+        self._inputs = read_inputs(
+            config,
+            needs.columns,
+            self._display.say,
+            needs_answer=player.needs_answer,
+            tokenizer=player.tokenizer,
+            tools=player.tools,
+        )
         cleanup.enter_context(self._folder.locked())
         self._checkpoints = Checkpoints(config.run, as_plain(config), self._inputs.train.fingerprint())
         self._metrics = StepMetrics()
         self.step = self._checkpoints.step
         self._planned_steps = 0  # the span of the learning rate's schedule
 
-    async def open_cluster(self, rewards: RewardPool) -> None:
+    async def open_cluster(self, player: Episodes) -> None:
         config, enter = self._config, self._cleanup.enter_async_context
-        self._cluster = await enter(open_cluster(config, rewards, self._display.say))
+        await player.check(self._inputs)
+        self._cluster = await enter(open_cluster(config, player, self._display.say))
         self._samplers = await enter(contextlib.aclosing(Samplers(config, self._cluster, self._display.warn)))
         await self._checkpoints.check_seen(self._cluster, 60 * config.cluster.wait_minutes)
         self._cleanup.push_async_exit(self._checkpoints.on_exit)

@@ -1,4 +1,4 @@
-"""What a run does when its reward fails."""
+"""What a run does when its reward or its agent fails."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,7 +12,8 @@ _BAD_STEPS = 3
 class RewardWatch:
     """A failed call gives no score. The run stops if no call has ever worked, or most keep failing."""
 
-    def __init__(self, warn: Callable[[str], None]) -> None:
+    def __init__(self, warn: Callable[[str], None], *, agent: bool = False) -> None:
+        self._agent = agent
         self._warn = warn
         self._worked = False
         self._calls = self._failures = self._bad_steps = 0
@@ -27,7 +28,8 @@ class RewardWatch:
             self._failures += 1
             self._last_failure = f"{outcome.prompt.place}: {outcome.failure}"
             if self._failures == 1:
-                self._warn(f"A reward failed, so its response is left out. {self._last_failure}")
+                what = "An episode failed, so it" if self._agent else "A reward failed, so its response"
+                self._warn(f"{what} is left out. {self._last_failure}")
             if not self._worked and self._failures >= _FAILURES_WITHOUT_SUCCESS:
                 raise self._stop(f"its first {self._failures} calls all failed")
 
@@ -42,4 +44,6 @@ class RewardWatch:
         self._calls = self._failures = 0
 
     def _stop(self, what: str) -> UserError:
-        return UserError(f"reward.function: {what}. The last failure:\n{self._last_failure}")
+        return UserError(
+            f"{'agent or ' * self._agent}reward.function: {what}. The last failure:\n{self._last_failure}"
+        )

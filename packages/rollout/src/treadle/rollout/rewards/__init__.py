@@ -12,7 +12,7 @@ from treadle.rollout.rewards.builtin import (
 )
 from treadle.rollout.rewards.classifier import ClassifierOptions, Logits
 from treadle.rollout.rewards.code import code_tests
-from treadle.rollout.rewards.combined import Rewards, add_part
+from treadle.rollout.rewards.combined import Rewards, add_up
 from treadle.rollout.rewards.judge import JudgeOptions
 from treadle.rollout.rewards.options import Function, RewardFailure, RewardOptions, Score
 from treadle.rollout.rewards.pool import RewardPool
@@ -30,7 +30,7 @@ __all__ = [
     "RewardWorker",
     "Rewards",
     "Score",
-    "add_part",
+    "add_up",
     "as_figures",
     "code_tests",
     "describe_error",

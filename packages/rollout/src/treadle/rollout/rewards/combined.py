@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import fnmatch
 import functools
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -68,9 +69,17 @@ class Rewards:
     async def __aexit__(self, *_: object) -> None:
         await self._cleanup.aclose()
 
-    async def needs_answer(self, data_source: str) -> bool:
-        """Whether such a row must have a `ground_truth`. Raises `UserError` if it cannot be scored."""
-        return not self._need_answer.isdisjoint(await self._route(data_source))
+    @property
+    def needs_answer(self) -> bool:
+        """Whether every row must have a `ground_truth`, whatever its `data_source`."""
+        return not self._need_answer.isdisjoint(self._options.functions)
+
+    async def check(self, data_source: str, *, has_answer: bool) -> None:
+        """Raises `UserError` if such a row cannot be scored."""
+        if not self._need_answer.isdisjoint(await self._route(data_source)) and not has_answer:
+            raise UserError(
+                f"the reward for {data_source!r} needs an answer. Add it, or set data.answer_key."
+            )
 
     async def score(self, *, data_source: str, **arguments: Any) -> Score:
         """As `RewardPool.score`. A sum also has each part as `NAME`, and its figures as `NAME/FIGURE`."""
@@ -78,15 +87,11 @@ class Rewards:
         calls = [self._scorers[function](data_source=data_source, **arguments) for function in functions]
         if len(calls) == 1 and not self._options.weights:
             return await calls[0]
-        total = {"score": 0.0}
-        parts = await asyncio.gather(*calls, return_exceptions=True)
-        for name, weight, part in zip(
-            self._names, self._options.weights or [1] * len(parts), parts, strict=True
-        ):
+        parts: list[Any] = await asyncio.gather(*calls, return_exceptions=True)
+        for part in parts:
             if isinstance(part, BaseException):
                 raise part
-            total = add_part(total, name, part, weight)
-        return total
+        return add_up(list(zip(self._names, self._options.weights or [1] * len(parts), parts, strict=True)))
 
     async def _route(self, source: str) -> list[Function]:
         if source not in self._routed:
@@ -130,15 +135,20 @@ class Rewards:
         return pool.score
 
 
-def add_part(total: Mapping[str, float], name: str, part: Score, weight: float = 1) -> Score:
-    """`total` with `part` in it. The rewards of single turns add up too."""
-    result = {**total, name: part["score"]}
-    for key, value in part.items():
-        if key == "score" or key.startswith("turn_rewards/"):
-            result[key] = total.get(key, 0) + weight * value
-        else:
-            result[f"{name}/{key}"] = value
-    return result
+def add_up(parts: Sequence[tuple[str, float, Score]]) -> Score:
+    """The sum of scores, each with its name and weight. One without `turn_rewards` goes to the last turn."""
+    total: Score = defaultdict(float)
+    last_turn = [key for _, _, part in parts for key in part if key.startswith("turn_rewards/")][-1:]
+    for name, weight, part in parts:
+        total[name] = part["score"]
+        if "turn_rewards/0" not in part:
+            part = part | dict.fromkeys(last_turn, part["score"])
+        for key, value in part.items():
+            if key == "score" or key.startswith("turn_rewards/"):
+                total[key] += weight * value
+            else:
+                total[f"{name}/{key}"] = value
+    return dict(total)
 
 
 def _name(function: Function) -> str:

@@ -5,20 +5,20 @@ import importlib.util
 from collections.abc import AsyncIterator, Callable
 
 from treadle.protocol import UserError
-from treadle.rollout import RewardPool
 from treadle.trainer.cluster.ranks import Cluster, Ranks
 from treadle.trainer.cluster.ray_session import ray_session
 from treadle.trainer.cluster.worker import Worker
 from treadle.trainer.config import Config
+from treadle.trainer.episodes import Episodes
 
 
 @contextlib.asynccontextmanager
 async def open_cluster(
-    config: Config, rewards: RewardPool, say: Callable[[str], None]
+    config: Config, player: Episodes, say: Callable[[str], None]
 ) -> AsyncIterator[Cluster]:
-    """A worker in this process scores with `rewards`. Each on Ray has a pool of its own."""
+    """A worker in this process plays with `player`. Each on Ray opens its own."""
     if config.cluster.kind == "local":
-        async with contextlib.aclosing(Worker(config, rewards)) as worker:
+        async with contextlib.aclosing(Worker(config, player)) as worker:
             yield Cluster({"actor": Ranks([worker])}, [worker])
         return
     if not importlib.util.find_spec("ray"):

@@ -22,7 +22,7 @@ from treadle.protocol import (
     Weights,
     on_compute_thread,
 )
-from treadle.rollout import RewardPool, open_sampler
+from treadle.rollout import open_sampler
 from treadle.trainer import storage
 from treadle.trainer.batching import Group, as_group
 from treadle.trainer.config import Config, Needs
@@ -37,13 +37,13 @@ class Worker:
     """One rank of some engines, or a sampler that plays and scores episodes, or both on one device.
 
     Args:
-        rewards: by default, a sampler starts a pool of its own.
+        player: by default, a sampler opens its own.
         host: the address at which other workers reach this one.
     """
 
-    def __init__(self, config: Config, rewards: RewardPool | None = None, host: str = "127.0.0.1") -> None:
+    def __init__(self, config: Config, player: Episodes | None = None, host: str = "127.0.0.1") -> None:
         self._config = config
-        self._rewards = rewards
+        self._player = player
         self._host = host
         self._device = models.default_device()
         self._engines: dict[Role, Engine] = {}
@@ -119,13 +119,13 @@ class Worker:
 
     async def inlet(self, near: bool) -> Transport:
         if self._asleep:
-            await self._player.sampler.wake(cache=False)
-        return await self._player.sampler.inlet(near=near)
+            await self._sampler.wake(cache=False)
+        return await self._sampler.inlet(near=near)
 
     async def receive(self, weights: Weights, version: int) -> None:
-        await self._player.sampler.load(weights, version)
+        await self._sampler.load(weights, version)
         if self._asleep:
-            await self._player.sampler.wake(cache=True)
+            await self._sampler.wake(cache=True)
             self._asleep = False
 
     async def publish(self, version: int) -> None:
@@ -138,7 +138,8 @@ class Worker:
         """It replaces the one that this worker has."""
         config = self._config
         await self._open_sampler.aclose()
-        self._rewards = self._rewards or await self._open.enter_async_context(RewardPool(config.reward))
+        self._player = self._player or await self._open.enter_async_context(Episodes(config, tokenizer))
+        await self._player.load_classifier(self._device)
         opening = open_sampler(
             config.model,
             config.rollout,
@@ -148,20 +149,20 @@ class Worker:
             devices=devices,
             host=self._host,
         )
-        sampler = await self._open_sampler.enter_async_context(opening)
-        self._player, self._asleep = Episodes(sampler, self._rewards, tokenizer), False
+        self._sampler, self._asleep = await self._open_sampler.enter_async_context(opening), False
 
     async def make_room(self) -> None:
         """The sampler sleeps until it gets new weights."""
         if not self._asleep:
-            await self._player.sampler.sleep()
+            await self._sampler.sleep()
             self._asleep = True
 
     async def play(
         self, group: int, prompt: Prompt, samplings: Sequence[Sampling], seed: object, needs: Needs | None
     ) -> Group:
         """An episode for each of `samplings`. Without `needs` they are not for training."""
-        return as_group(await self._player.play(group, prompt, samplings, seed, needs), needs)
+        assert self._player
+        return as_group(await self._player.play(self._sampler, group, prompt, samplings, seed, needs), needs)
 
 
 def _with_fields(batch: DataProto, fields: Collection[str]) -> DataProto:

@@ -6,7 +6,14 @@ from typing import Any, Literal
 
 from treadle.engines import EngineOptions, ModelOptions, TrainOptions
 from treadle.protocol import Sampling, UserError, option
-from treadle.rollout import RewardOptions, SamplerOptions
+from treadle.rollout import (
+    AgentOptions,
+    ClassifierOptions,
+    JudgeOptions,
+    RewardOptions,
+    SamplerOptions,
+    SandboxOptions,
+)
 
 Sources = str | tuple[str, ...]
 
@@ -150,8 +157,12 @@ class Config:
 
     model: ModelOptions
     data: DataOptions
-    reward: RewardOptions
+    reward: RewardOptions = field(default_factory=RewardOptions)
     rollout: RolloutOptions
+    agent: AgentOptions = field(default_factory=AgentOptions)
+    sandbox: SandboxOptions = field(default_factory=SandboxOptions)
+    judge: JudgeOptions = field(default_factory=JudgeOptions)
+    classifier: ClassifierOptions = field(default_factory=ClassifierOptions)
     validation: ValidationOptions = field(default_factory=ValidationOptions)
     cluster: ClusterOptions = field(default_factory=ClusterOptions)
     run: RunOptions = field(default_factory=RunOptions)
@@ -159,8 +170,7 @@ class Config:
     def __post_init__(self) -> None:
         if not self.data.train:
             raise UserError("data.train: name at least one file or hub id.")
-        if not self.reward.functions:
-            raise UserError("reward.function: this key is required. Name a built-in, or file.py:name.")
+        self._check_episodes()
         if self.rollout.temperature == 0:
             raise UserError(
                 "rollout.temperature: greedy responses leave nothing to learn from. Set it above 0."
@@ -171,6 +181,28 @@ class Config:
             refuse_unused(self, "run", "without data.val", "keep_best")
         elif self.validation.temperature == 0:
             refuse_unused(self, "validation", "at validation.temperature 0", "n", "top_p", "top_k")
+
+    def _check_episodes(self) -> None:
+        agent, reward = self.agent, self.reward
+        if not reward.functions:
+            if not agent.gives_reward:
+                raise UserError("reward.function: this key is required. Name a built-in, or file.py:name.")
+            refuse_unused(self, "reward", "without reward.function")
+        if not agent.enabled:
+            refuse_unused(self, "agent", "without agent.tools, mcp, environment or function")
+        elif self.data.raw_text:
+            raise UserError("data.raw_text: an agent's turns go through the chat template. Leave it out.")
+        elif not (agent.tools or agent.mcp):
+            unused = ["max_calls", "tool_timeout", "output_chars" if agent.function else "call_format"]
+            refuse_unused(self, "agent", "without agent.tools or agent.mcp", *unused)
+        for section in ("judge", "classifier"):
+            if not reward.uses(section):
+                refuse_unused(self, section, f"without the reward {section}")
+        if not (agent.enabled or reward.uses("code_tests") or reward.uses("auto")):
+            refuse_unused(self, "sandbox", "where nothing runs a model's code")
+        if self.sandbox.url:
+            unused = ["disk_mb", "processes", "workspaces", "python", "read_only"]
+            refuse_unused(self, "sandbox", "with sandbox.url", *unused)
 
     def _check_cluster(self) -> None:
         cluster = self.cluster

@@ -5,7 +5,7 @@ import difflib
 import os
 import re
 import typing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -52,7 +52,7 @@ def load_config(schema: type[C], file: Path | None = None, overrides: Sequence[s
             for part in [key.field.name, *inside[:-1]]:
                 target[part] = dict(target[part]) if isinstance(target.get(part), dict) else {}
                 target = target[part]
-            target[inside[-1]] = value
+            target[inside[-1]] = _normalise_path(value, key, base)
         else:
             tree[key.section][key.field.name] = _normalise(value, key, base)
 
@@ -149,12 +149,18 @@ def _find(name: str, keys: dict[str, Key]) -> tuple[Key, list[str]]:
 def _normalise(value: Any, key: Key, base: Path) -> Any:
     if isinstance(value, bool) and {int, float} & {key.type, *typing.get_args(key.type)}:
         return str(value).lower()  # so that it is refused, and not taken for 0 or 1
-    if isinstance(value, str) and key.type == tuple[str, ...]:
-        return [value]
+    if isinstance(value, str) and typing.get_origin(key.type) is tuple:
+        return [_normalise_path(value, key, base)]
+    return _normalise_path(value, key, base)
+
+
+def _normalise_path(value: Any, key: Key, base: Path) -> Any:
     if not (key.type is Path or key.field.metadata["path"]):
         return value
     if isinstance(value, list):
-        return [_normalise(item, key, base) for item in value]
+        return [_normalise_path(item, key, base) for item in value]
+    if isinstance(value, dict):
+        return {name: _normalise_path(item, key, base) for name, item in value.items()}
     if not isinstance(value, str) or not value:
         return value
     if is_url(value):
@@ -164,9 +170,7 @@ def _normalise(value: Any, key: Key, base: Path) -> Any:
     place, colon, name = value.rpartition(":") if re.search(r"\.py:\w+$", value) else (value, "", "")
     path = os.path.abspath(base / os.path.expanduser(place))  # noqa: PTH100, PTH111
     # A built-in function's name is never a path, whatever lies beside the config.
-    exists = not any(
-        typing.get_origin(kind) is Callable for kind in typing.get_args(key.type)
-    ) and os.path.exists(path)  # noqa: PTH110
+    exists = "Callable" not in str(key.type) and os.path.exists(path)  # noqa: PTH110
     return (
         path + colon + name
         if Path in (key.type, *typing.get_args(key.type)) or _PATH.search(place) or exists

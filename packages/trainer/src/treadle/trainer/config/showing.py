@@ -18,7 +18,7 @@ def as_plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: as_plain(item) for name, item in value.items()}
     if isinstance(value, tuple):
-        return list(value)
+        return list(map(as_plain, value))
     if callable(value):
         return f"{getattr(value, '__module__', '')}:{getattr(value, '__qualname__', type(value).__name__)}"
     return str(value) if isinstance(value, Path) else value

@@ -1,7 +1,7 @@
 """From files to tokenised prompts, in the order of training."""
 
-from treadle.trainer.data.inputs import Inputs, read_inputs
+from treadle.trainer.data.inputs import Inputs, longest_conversation, read_inputs, read_tokenizer
 from treadle.trainer.data.order import PromptOrder
 from treadle.trainer.data.prompts import Prompt
 
-__all__ = ["Inputs", "Prompt", "PromptOrder", "read_inputs"]
+__all__ = ["Inputs", "Prompt", "PromptOrder", "longest_conversation", "read_inputs", "read_tokenizer"]

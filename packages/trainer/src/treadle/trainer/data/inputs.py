@@ -12,6 +12,8 @@ from treadle.trainer.config import Config, DataOptions
 from treadle.trainer.data.order import PromptOrder
 from treadle.trainer.data.prompts import Prompt, PromptMaker
 
+_LONGEST_CONVERSATION = 32_768  # for a model whose context has no limit
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -22,17 +24,40 @@ class Inputs:
     dropped: Metrics  # how many prompts were too long
 
 
-def read_inputs(
-    config: Config, columns: Sequence[str], say: Callable[[str], None], *, needs_answer: bool
-) -> Inputs:
-    context = models.context_length(models.load_config(config.model))
+def read_tokenizer(config: Config) -> Any:
+    models.load_config(config.model)  # its errors are the clearer ones
     tokenizer = models.load_tokenizer(config.model)
     _set_chat_template(tokenizer, config.data)
-    maker = PromptMaker(config.data, tokenizer, context, needs_answer=needs_answer)
-    prompts, dropped, longest = {}, {}, 0
+    return tokenizer
+
+
+def longest_conversation(config: Config) -> int:
+    """The most tokens in a row of an agent's episode."""
+    context, asked = models.context_length(models.load_config(config.model)), config.agent.context_tokens
+    if asked and context and asked > context:
+        raise UserError(f"agent.context_tokens: {asked:,} is over the model's context of {context:,}.")
+    return asked or context or _LONGEST_CONVERSATION
+
+
+def read_inputs(
+    config: Config,
+    columns: Sequence[str],
+    say: Callable[[str], None],
+    *,
+    needs_answer: bool,
+    tokenizer: Any = None,
+    tools: Sequence[dict[str, Any]] = (),
+) -> Inputs:
+    tokenizer, agent = tokenizer or read_tokenizer(config), config.agent.enabled
+    context = (
+        longest_conversation(config) if agent else models.context_length(models.load_config(config.model))
+    )
+    maker = PromptMaker(config.data, tokenizer, context, needs_answer=needs_answer, tools=tools)
+    prompts, dropped, longest = {}, {}, context if agent and context else 0
     for split, sampling in (("train", config.rollout), ("val", config.validation_sampling)):
-        prompts[split], count = maker.read(split, sampling.max_tokens, columns if split == "train" else ())
-        longest = max([longest, *(len(prompt.tokens) + sampling.max_tokens for prompt in prompts[split])])
+        room = None if agent else sampling.max_tokens
+        prompts[split], count = maker.read(split, room, columns if split == "train" else ())
+        longest = max([longest, *(len(prompt.tokens) + (room or 1) for prompt in prompts[split])])
         if count:
             say(f"data.{split}: dropped {count:,} overlong prompts of {count + len(prompts[split]):,}.")
             dropped[f"data/{split}/overlong_dropped"] = float(count)

@@ -12,12 +12,12 @@ class PromptOrder:
     """The prompts, epoch after epoch. A draw's number alone gives its prompt, so it is all the state."""
 
     def __init__(self, prompts: Sequence[Prompt], *, shuffle: bool, seed: int) -> None:
-        self._prompts = prompts
+        self.prompts = prompts
         self._seed = seed if shuffle else None
         self._epoch, self._order = -1, np.arange(len(prompts))
 
     def __len__(self) -> int:
-        return len(self._prompts)
+        return len(self.prompts)
 
     def __getitem__(self, draw: int) -> Prompt:
         epoch, index = divmod(draw, len(self))
@@ -26,11 +26,11 @@ class PromptOrder:
                 epoch,
                 np.random.default_rng([self._seed, epoch]).permutation(len(self)),
             )
-        return self._prompts[self._order[index]]
+        return self.prompts[self._order[index]]
 
     def fingerprint(self) -> str:
         """Changes if a prompt does, or their number or their places."""
         digest = hashlib.sha256()
-        for prompt in self._prompts:
+        for prompt in self.prompts:
             digest.update(prompt.tokens.tobytes() + b"\xff" * 4)
         return digest.hexdigest()

@@ -28,6 +28,7 @@ class Prompt:
     ground_truth: Any
     extra_info: dict[str, Any]
     columns: dict[str, Any]  # those that the algorithm reads
+    messages: Sequence[dict[str, Any]] = ()  # text is one message of the user
 
 
 class PromptMaker:
@@ -36,19 +37,33 @@ class PromptMaker:
     Args:
         context: the most tokens that the model takes, if there is a limit.
         needs_answer: whether the reward cannot do without `ground_truth`.
+        tools: the schemas that the chat template shows.
     """
 
     def __init__(
-        self, options: DataOptions, tokenizer: Any, context: int | None, *, needs_answer: bool
+        self,
+        options: DataOptions,
+        tokenizer: Any,
+        context: int | None,
+        *,
+        needs_answer: bool,
+        tools: Sequence[dict[str, Any]] = (),
     ) -> None:
         self._options = options
         self._tokenizer = tokenizer
         self._context = context
+        self._variables = {"add_generation_prompt": True, **options.chat_template_kwargs}
+        self._variables |= {"tools": list(tools)} if tools else {}
         self._needs_answer = needs_answer or options.answer_key is not None
         self._has_template = bool(tokenizer.chat_template)
 
-    def read(self, split: str, max_tokens: int, columns: Sequence[str] = ()) -> tuple[list[Prompt], int]:
-        """The prompts that leave room for `max_tokens`, and the number of those that were dropped."""
+    def read(
+        self, split: str, max_tokens: int | None, columns: Sequence[str] = ()
+    ) -> tuple[list[Prompt], int]:
+        """The prompts that leave room for `max_tokens`, and the number of those that were dropped.
+
+        An agent's episode ends when the context is full, so it has no `max_tokens`.
+        """
         limit, why = self._limit(max_tokens)
         sources = getattr(self._options, split) or ()
         prompts: list[Prompt] = []
@@ -71,10 +86,15 @@ class PromptMaker:
             raise UserError(f"data.{split}: all {dropped:,} prompts are over {why}.")
         return prompts, dropped
 
-    def _limit(self, max_tokens: int) -> tuple[int | None, str]:
+    def _limit(self, max_tokens: int | None) -> tuple[int | None, str]:
         limit = self._options.max_prompt_tokens
-        if self._context is None or (limit is not None and limit + max_tokens <= self._context):
+        if self._context is None or (limit is not None and limit + (max_tokens or 1) <= self._context):
             return limit, f"data.max_prompt_tokens ({limit or 0:,})"
+        if max_tokens is None:
+            return (
+                self._context - 1,
+                f"what leaves room for a reply in agent.context_tokens ({self._context:,})",
+            )
         if max_tokens >= self._context:
             raise UserError(
                 f"rollout.max_tokens or validation.max_tokens: {max_tokens:,} leaves no room for a prompt "
@@ -94,15 +114,17 @@ class PromptMaker:
             for templated, run in itertools.groupby(zip(texts, chunk, strict=True), lambda pair: pair[0][1]):
                 rendered, placed = zip(*run, strict=True)
                 encoded = self._tokenizer(
-                    [text for text, _ in rendered], add_special_tokens=not templated, verbose=False
+                    [text for text, _, _ in rendered], add_special_tokens=not templated, verbose=False
                 )
-                for tokens, (place, row) in zip(encoded["input_ids"], placed, strict=True):
+                for tokens, (*_, messages), (place, row) in zip(
+                    encoded["input_ids"], rendered, placed, strict=True
+                ):
                     if not tokens:
                         raise UserError(f"{place}: the prompt has no tokens.")
-                    yield self._prompt(place, row, tokens, source, columns)
+                    yield self._prompt(place, row, tokens, messages, source, columns)
 
-    def _render(self, place: str, row: dict[str, Any]) -> tuple[str, bool]:
-        """The prompt's text, and whether the chat template made it."""
+    def _render(self, place: str, row: dict[str, Any]) -> tuple[str, bool, list[dict[str, Any]]]:
+        """The prompt's text, whether the chat template made it, and its messages."""
         key = self._options.prompt_key
         if (value := _lookup(row, key)) is None:
             raise _missing(place, row, key, "data.prompt_key")
@@ -111,9 +133,9 @@ class PromptMaker:
         if isinstance(value, str):
             if not value.strip():
                 raise UserError(f"{place}: {key!r} is empty.")
+            value = [{"role": "user", "content": _encodable(place, value)}]
             if self._options.raw_text or not self._has_template:
-                return _encodable(place, value), False
-            value = [{"role": "user", "content": value}]
+                return value[0]["content"], False, value
         if not isinstance(value, list) or not value or not all(map(_is_message, value)):
             raise UserError(
                 f"{place}: {key!r} must be text, or messages with a role and content, not {value!r:.80}."
@@ -123,15 +145,20 @@ class PromptMaker:
                 f"{place}: the tokenizer has no chat template for messages. Set data.chat_template."
             )
         messages = [_as_text(place, message) for message in value]
-        options = {"add_generation_prompt": True, **self._options.chat_template_kwargs}
         try:
-            text = self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
+            text = self._tokenizer.apply_chat_template(messages, tokenize=False, **self._variables)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise UserError(f"{place}: the chat template (data.chat_template) fails: {error}") from None
-        return _encodable(place, text), True
+        return _encodable(place, text), True, messages
 
     def _prompt(
-        self, place: str, row: dict[str, Any], tokens: list[int], source: str, columns: Sequence[str]
+        self,
+        place: str,
+        row: dict[str, Any],
+        tokens: list[int],
+        messages: list[dict[str, Any]],
+        source: str,
+        columns: Sequence[str],
     ) -> Prompt:
         keys = (self._options.answer_key,) if self._options.answer_key else _ANSWER_KEYS
         answer = next((value for key in keys if _is_present(value := _lookup(row, key))), None)
@@ -141,7 +168,7 @@ class PromptMaker:
             raise UserError(f"{place}: 'extra_info' must be an object, not {extra!r:.60}.")
         data_source = row.get("data_source") or (Path(source).stem if os.path.exists(source) else source)  # noqa: PTH110
         values = {name: _column(place, extra | row, name, source) for name in columns}
-        return Prompt(place, np.array(tokens, np.int32), str(data_source), answer, extra, values)
+        return Prompt(place, np.array(tokens, np.int32), str(data_source), answer, extra, values, messages)
 
 
 def _is_present(value: Any) -> bool:

@@ -45,7 +45,8 @@ class Advantages:
             metrics |= self._compare_with_sampler(given)
         elif "is_weights" in self.estimator.inputs:
             given["is_weights"] = mask.float()
-        given["scores"] = batch["scores"] = self._penalised(given["scores"], mask)
+        sizes = batch["episodes"].unique_consecutive(return_counts=True)[1]  # the rows of each episode
+        given["scores"] = batch["scores"] = self._penalised(given["scores"], mask, sizes)
         given["rewards"] = algos.last_token_rewards(given["scores"], mask)
         if self._options.reward_kl_coef:
             metrics |= self._charge_kl(given)
@@ -54,13 +55,17 @@ class Advantages:
         for name in ("rewards", "advantages", "returns", "is_weights"):
             if name in given:
                 batch.set_padded(name, given[name].float(), where="loss_mask")
-        metrics |= spread("critic/rewards", given["rewards"].sum(1).numpy())
+        metrics |= spread("critic/rewards", _totals(given["rewards"].sum(1), sizes).numpy())
         for name in ("advantages", "returns", "values"):
             if name in given:
                 metrics |= spread(f"critic/{name}", given[name].numpy()[mask.numpy()])
         if method := self._options.resample:
             power = self._options.resample_power
-            batch = batch[algos.pf_ppo_resample(given["scores"], generator, method=method, power=power)]
+            drawn = algos.pf_ppo_resample(
+                _totals(given["scores"], sizes), generator, method=method, power=power
+            )
+            rows = torch.arange(len(batch)).split(sizes.tolist())
+            batch = batch[torch.cat([rows[episode] for episode in drawn.tolist()])]
         return batch, metrics
 
     def _compare_with_sampler(self, given: dict[str, Any]) -> Metrics:
@@ -74,12 +79,13 @@ class Advantages:
         }
         return {name: float(value) for name, value in metrics.items()}
 
-    def _penalised(self, scores: Tensor, mask: Tensor) -> Tensor:
+    def _penalised(self, scores: Tensor, mask: Tensor, sizes: Tensor) -> Tensor:
         if buffer := self._options.overlong_buffer:
             factor = self._options.overlong_factor
-            return scores + algos.overlong_penalty(
-                mask.sum(1), max_tokens=self._max_tokens, buffer=buffer, factor=factor
+            penalties = algos.overlong_penalty(
+                _totals(mask.sum(1), sizes), max_tokens=self._max_tokens, buffer=buffer, factor=factor
             )
+            return scores.index_add(0, sizes.cumsum(0) - 1, penalties.to(scores.dtype))
         return scores
 
     def _charge_kl(self, given: dict[str, Any]) -> Metrics:
@@ -113,6 +119,11 @@ class Advantages:
             name: over_tokens(value, mask, name, scalar=True)[mask].mean() for name, value in metrics.items()
         }
         return {name if "/" in name else f"advantage/{name}": float(mean) for name, mean in means.items()}
+
+
+def _totals(values: Tensor, sizes: Tensor) -> Tensor:
+    """Adds up `[rows]` values over each episode, whose rows are neighbours."""
+    return values.new_zeros(len(sizes)).index_add_(0, torch.repeat_interleave(sizes), values)
 
 
 def over_tokens(value: Any, mask: Tensor, what: str, *, scalar: bool = False) -> Tensor:

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 import tiny_models
+import yaml
 
-from treadle.trainer.config import describe_keys
+from treadle.trainer.config import describe_keys, load_config
 
 ROOT = Path(__file__).parent.parent
 
@@ -36,3 +37,12 @@ def test_the_example_in_a_readme_runs(package):
     names = {}
     exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_models.folder()), names)
     assert names.keys() & {"batch", "sampler"}
+
+
+def test_the_kubernetes_job_s_command_is_a_valid_config(ppo):
+    job = yaml.safe_load((ROOT / "configs/cluster/rayjob.yaml").read_text())["spec"]
+    overrides = [word for word in job["entrypoint"].split() if "=" in word]
+    cluster = load_config(ppo.Config, ROOT / "configs/quickstart.yaml", overrides).cluster
+    (group,) = job["rayClusterSpec"]["workerGroupSpecs"]
+    gpus = int(group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
+    assert (cluster.workers, cluster.nodes) == (group["replicas"] * gpus, group["replicas"] + 1)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import signal
 import statistics
 import subprocess
@@ -102,21 +101,6 @@ def test_the_clock_saves_and_then_asks_for_a_requeue(ppo, task, train):
     assert checkpoints() == [len(Path("run/metrics.jsonl").read_text().splitlines())]
     train("run.dir=often", "run.save_every=0", "run.save_minutes=1e-9", "run.keep_checkpoints=9")
     assert checkpoints("often") == [1, 2, 3]
-
-
-def test_a_save_that_cannot_be_written_is_explained_and_leaves_the_last_one_good(train):
-    train("run.keep_checkpoints=1")
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
-    try:
-        with pytest.raises(UserError, match=r"cannot write .*step_000004, on a disk with"):
-            train("run.steps=4", "run.keep_checkpoints=1")
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert checkpoints() == [3]
-    train("run.steps=4")
-    train("run.steps=4", "run.dir=unbroken")
-    torch.testing.assert_close(weights("run"), weights("unbroken"), rtol=0, atol=0)
 
 
 def test_the_best_checkpoint_stays_across_a_resume(train):

@@ -1,5 +1,6 @@
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -147,3 +148,20 @@ def test_fields_that_do_not_fit_are_refused_by_name():
         batch["absent"]
     with pytest.raises(IndexError):
         batch[2]
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("stretch", [1, 400])  # long stretches are copied in another way
+def test_masking_padding_and_taking_rows_agree_with_plain_lists(seed, stretch):
+    random = np.random.default_rng(seed)
+    masks = [np.repeat(random.random(random.integers(5)) < 0.6, stretch) for _ in range(6)]
+    masks[0] = np.ones(stretch, bool)
+    rows = [torch.randn(len(mask), 2).bfloat16() for mask in masks]
+    batch = DataProto.from_lists({"x": rows, "keep": masks})
+    kept = [row[mask] for row, mask in zip(rows, masks, strict=True)]
+    padded = batch.where("keep").padded("x", fill=7)
+    assert torch.equal(padded, torch.nn.utils.rnn.pad_sequence(kept, batch_first=True, padding_value=7))
+    batch.set_padded("back", padded, where="keep")
+    assert torch.equal(batch.flat("back"), batch.flat("x") * batch.flat("keep")[:, None])
+    batch.set_padded("same", batch.padded("x"))
+    assert torch.equal(batch[[4, 0, 4]].flat("same"), torch.cat([rows[4], rows[0], rows[4]]))

@@ -55,7 +55,7 @@ class Broadcast:
             layout = json.dumps([(name, value.shape, str(value.dtype)) for name, value in entries])
             self._send(torch.frombuffer(bytearray(layout.encode()), dtype=torch.uint8))
             self._send(torch.cat([value.reshape(-1).view(torch.uint8) for _, value in entries]))
-        self._pass(0, torch.tensor([0]))
+        self._pass(0, torch.tensor([-1]))
 
     async def receive(self) -> AsyncIterator[Bucket]:
         while bucket := await on_compute_thread(self._receive_bucket):
@@ -77,7 +77,7 @@ class Broadcast:
 
     def _receive(self) -> Tensor | None:
         size = int(self._pass(1, torch.tensor([0])))
-        return self._pass(1, torch.empty(size, dtype=torch.uint8, device=self._device)) if size else None
+        return None if size < 0 else self._pass(1, torch.empty(size, dtype=torch.uint8, device=self._device))
 
     def _pass(self, rank: int, tensor: Tensor) -> Tensor:
         tensor = tensor.to(self._device)

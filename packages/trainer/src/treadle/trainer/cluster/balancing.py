@@ -13,7 +13,7 @@ def balanced_rows(batch: DataProto, ranks: int) -> list[np.ndarray]:
     """The rows of each rank, so that all compute about as many tokens.
 
     A group's prompt is computed once on each rank that has some of its rows. So groups are placed
-    whole, the largest first, and only one that would overfill its rank is dealt out row by row.
+    whole, the largest first, and only one that would overfill its rank goes on in the next.
     """
     groups = np.asarray(batch["groups"]) if "groups" in batch else np.arange(len(batch))
     prompts = np.asarray(batch["prompt_lengths"]) if "prompt_lengths" in batch else np.zeros(len(batch), int)
@@ -29,15 +29,22 @@ def balanced_rows(batch: DataProto, ranks: int) -> list[np.ndarray]:
         rows, (load, rank) = members[index], loads[0]
         if load + costs[index] <= limit:
             owners[rows] = rank
-            heapq.heapreplace(loads, (load + costs[index], rank))
+            _swap(loads, (load + costs[index], rank))
             continue
-        holders = set()
-        for row in rows[np.argsort(-own[rows], kind="stable")].tolist():
-            load, rank = loads[0]
-            owners[row] = rank
-            heapq.heapreplace(loads, (load + own[row] + prompts[row] * (rank not in holders), rank))
-            holders.add(rank)
+        load += prompts[rows[0]]
+        for place, row in enumerate(rows[np.argsort(-own[rows], kind="stable")].tolist()):
+            if place and load + own[row] > limit:
+                full, (load, rank) = rank, _swap(loads, (load, rank))
+                load += prompts[row] * (rank != full)
+            owners[row], load = rank, load + own[row]
+        _swap(loads, (load, rank))
     return _split(owners, ranks)
+
+
+def _swap(loads: list[tuple[float, int]], changed: tuple[float, int]) -> tuple[float, int]:
+    """Records the new load of the rank that had the least, and returns the one that now has."""
+    heapq.heapreplace(loads, changed)
+    return loads[0]
 
 
 def _split(labels: np.ndarray, count: int) -> list[np.ndarray]:

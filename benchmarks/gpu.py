@@ -5,8 +5,9 @@ its own, under a time limit, so one that fails or hangs hides no other.
 """
 
 import argparse
+import asyncio
 import contextlib
-import importlib
+import importlib.util
 import json
 import os
 import signal
@@ -20,6 +21,9 @@ from xml.etree import ElementTree
 
 ROOT = Path(__file__).absolute().parent.parent
 
+SERVERS = ("vllm", "sglang")
+SERVER_TARGETS = {"worst_logp_error": ("at most", 0.05), "adapter_overhead": ("at most", 0.05)}
+
 # In the order of running, with the most seconds that each may take, and its targets on an H100.
 PARTS: dict[str, tuple[int, dict[str, tuple[str, float]]]] = {
     "tests": (150, {"failed": ("at most", 0), "passed": ("at least", 1)}),
@@ -31,6 +35,8 @@ PARTS: dict[str, tuple[int, dict[str, tuple[str, float]]]] = {
     "grpo_0.6b": (100, {}),
     "trl_0.6b": (120, {}),
     "grpo_4b": (180, {}),
+    "vllm": (450, SERVER_TARGETS),
+    "sglang": (450, SERVER_TARGETS),
 }
 SPEEDUP_TARGET = 5
 
@@ -38,22 +44,29 @@ SPEEDUP_TARGET = 5
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("gpu-report.json"))
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--parts", nargs="+", choices=PARTS)
     parser.add_argument("--seconds", type=int, default=470, help="the limit for the whole run")
     parser.add_argument("--tiny", action="store_true", help="tiny sizes, to try the command on any device")
+    parser.add_argument(
+        "--servers",
+        type=json.loads,
+        default={name: {} for name in SERVERS if importlib.util.find_spec(name)},
+        help='the rollout keys of each installed server, as in {"vllm": {"python": "PATH"}}',
+    )
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)  # run one part, in this scratch folder
     args = parser.parse_args()
     os.chdir(os.environ.get("BUILD_WORKING_DIRECTORY", "."))
     if args.inside:
-        result = measure(args.parts[0], args.inside, tiny=args.tiny)
+        result = measure(args.parts[0], args.inside, args.servers, tiny=args.tiny)
         (args.inside / f"{args.parts[0]}.json").write_text(json.dumps(result))
         return
 
     deadline = time.monotonic() + args.seconds
+    parts = args.parts or [name for name in PARTS if name not in SERVERS or name in args.servers]
     report: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for name in (name for name in PARTS if name in args.parts or name == "models"):
-            report[name] = run_part(name, Path(scratch), deadline, tiny=args.tiny)
+        for name in (name for name in PARTS if name in parts or name == "models"):
+            report[name] = run_part(name, Path(scratch), deadline, args.servers, tiny=args.tiny)
             ours, theirs = (report.get(part, {}).get("figures") for part in ("grpo_0.6b", "trl_0.6b"))
             if name == "trl_0.6b" and ours and theirs:
                 theirs["treadle_speedup"] = ours["tokens_per_s"] / theirs["tokens_per_s"]
@@ -67,7 +80,9 @@ def main() -> None:
     sys.exit(not all("figures" in part and all(part["targets"].values()) for part in report.values()))
 
 
-def run_part(name: str, scratch: Path, deadline: float, *, tiny: bool) -> dict[str, Any]:
+def run_part(
+    name: str, scratch: Path, deadline: float, servers: dict[str, Any], *, tiny: bool
+) -> dict[str, Any]:
     limit, targets = PARTS[name]
     start, log = time.monotonic(), scratch / f"{name}.log"
     paths = [*map(str, sorted(ROOT.glob("packages/*/src"))), *sys.path]
@@ -77,6 +92,7 @@ def run_part(name: str, scratch: Path, deadline: float, *, tiny: bool) -> dict[s
         "TMPDIR": str(scratch),
     }
     command = [sys.executable, __file__, "--parts", name, "--inside", str(scratch), *["--tiny"] * tiny]
+    command += ["--servers", json.dumps(servers)]
     with log.open("w") as output:
         process = subprocess.Popen(
             command, stdout=output, stderr=output, env=environment, start_new_session=True
@@ -105,10 +121,11 @@ def judge(figures: dict[str, Any], targets: dict[str, tuple[str, float]]) -> dic
     }
 
 
-def measure(name: str, scratch: Path, *, tiny: bool) -> dict[str, Any]:
+def measure(name: str, scratch: Path, servers: dict[str, Any], *, tiny: bool) -> dict[str, Any]:
     import head
     import limits
     import random_models
+    import samplers
     import torch
     from jobs import Job
 
@@ -152,6 +169,9 @@ def measure(name: str, scratch: Path, *, tiny: bool) -> dict[str, Any]:
             return limits.decoding(model("Qwen3-1.7B"), size(256), prompt=size(512), new=size(512))
         case "grpo_0.6b" | "trl_0.6b":
             return grpo("Qwen3-0.6B", 32).run("trl" if name == "trl_0.6b" else "treadle")
+        case "vllm" | "sglang":
+            keys = {"backend": name, **servers.get(name, {})}
+            return asyncio.run(samplers.server(model("Qwen3-0.6B"), keys, size(256), size(256), rounds=3))
         case _:
             return grpo("Qwen3-4B", 8).run("treadle")
 

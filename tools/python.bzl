@@ -21,7 +21,7 @@ def source_library(name, include = ["src/**"], exclude = [], data = [], **kwargs
         **kwargs
     )
 
-def pytest_test(name, tests, data = [], deps = [], **kwargs):
+def pytest_test(name, tests, data = [], deps = [], timeout = "long", **kwargs):
     """Runs pytest on the files `tests`, in one process."""
     main = Label("//tools:pytest_main.py")
     py_test(
@@ -31,7 +31,7 @@ def pytest_test(name, tests, data = [], deps = [], **kwargs):
         args = ["$(rootpath {})".format(test) for test in tests],
         data = data + [Label("//:pyproject.toml")],
         deps = deps + [Label("@pypi//hypothesis"), Label("@pypi//pytest")],
-        timeout = "long",
+        timeout = timeout,
         **kwargs
     )
 

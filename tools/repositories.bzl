@@ -27,6 +27,7 @@ def python_environments(only = []):
         only = only,
     )
     python_environment(name = "ascend", lock = Label("//third_party/python:ascend.txt"))
+    python_environment(name = "servers", lock = Label("//third_party/python:servers.txt"))
 
 _RUNTIME_PAIR = """\
 load("@bazel_tools//tools/python:toolchain.bzl", _py_runtime_pair = "py_runtime_pair")

@@ -197,6 +197,24 @@ def test_abort_returns_partial_output_and_leaves_the_others_alone(family):
     assert [c.tokens for c in generate(sampler, requests)] == [c.tokens for c in whole]
 
 
+@pytest.mark.parametrize("reset_cache", [True, False])
+def test_abort_of_all_empties_the_cache_unless_the_caller_declines(reset_cache):
+    sampler, seen = make_sampler(endless=True), []
+    sampler._model.get_input_embeddings().register_forward_hook(
+        lambda _, ids, __: seen.append(ids[0].numel())
+    )
+
+    async def run():
+        running = asyncio.create_task(sampler.generate(Request([9] * 100, Sampling(max_tokens=100))))
+        await after_steps(sampler, 2)
+        await sampler.abort(reset_cache=reset_cache)
+        await sampler.generate(Request([9] * 100, Sampling(max_tokens=1)))
+        await running
+
+    asyncio.run(run())
+    assert seen[-1] == (100 if reset_cache else 1)
+
+
 def test_a_cancelled_caller_frees_its_place():
     sampler = make_sampler(endless=True)
 

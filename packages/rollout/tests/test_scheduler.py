@@ -3,7 +3,7 @@ import random
 import pytest
 
 from treadle.protocol import Request
-from treadle.rollout.native.job import Job
+from treadle.rollout.job import Job
 from treadle.rollout.native.scheduler import Scheduler
 
 

@@ -5,7 +5,7 @@ import contextlib
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
 
-from treadle.protocol import Completion, Request
+from treadle.protocol import Completion, Request, Transport, Weights
 from treadle.rollout.sampler import Sampler
 
 _REMEMBERED = 2**17  # affinities; the cache of an older one is long gone
@@ -40,7 +40,10 @@ class Router:
 
 
 class SamplerPool:
-    """Several replicas as one sampler."""
+    """Several replicas as one sampler.
+
+    All take their weights by the first one's inlet, as servers that were opened together can.
+    """
 
     def __init__(self, replicas: Sequence[Sampler]) -> None:
         self.replicas = replicas
@@ -50,9 +53,17 @@ class SamplerPool:
         with self._router.place(request.affinity) as replica:
             return await self.replicas[replica].generate(request)
 
-    async def abort(self, request_id: str | None = None) -> list[str]:
-        stopped = await asyncio.gather(*(replica.abort(request_id) for replica in self.replicas))
+    async def abort(self, request_id: str | None = None, *, reset_cache: bool = True) -> list[str]:
+        stopped = await asyncio.gather(
+            *(replica.abort(request_id, reset_cache=reset_cache) for replica in self.replicas)
+        )
         return [name for names in stopped for name in names]
+
+    async def inlet(self, *, near: bool) -> Transport:
+        return await self.replicas[0].inlet(near=near)
+
+    async def load(self, weights: Weights, version: int) -> None:
+        await asyncio.gather(*(replica.load(weights, version) for replica in self.replicas))
 
     async def sleep(self) -> None:
         await asyncio.gather(*(replica.sleep() for replica in self.replicas))

@@ -1,5 +1,6 @@
 """What every generation back end offers."""
 
+from collections.abc import Mapping
 from typing import Protocol
 
 from treadle.protocol import Completion, Request, Transport, Weights
@@ -11,8 +12,11 @@ class Sampler(Protocol):
     async def generate(self, request: Request) -> Completion:
         """Continues the request's tokens. Concurrent calls are batched."""
 
-    async def abort(self, request_id: str | None = None) -> list[str]:
-        """Ends one request, or all, with what they have so far. Returns the ids that it stopped."""
+    async def abort(self, request_id: str | None = None, *, reset_cache: bool = True) -> list[str]:
+        """Ends one request, or all, with what they have so far. Returns the ids that it stopped.
+
+        Ending all also empties the prefix cache, unless `reset_cache` is false.
+        """
 
     async def inlet(self, *, near: bool) -> Transport:
         """The way by which the next `load` takes its weights. `near` says that this process sends them."""
@@ -25,3 +29,9 @@ class Sampler(Protocol):
 
     async def wake(self, *, cache: bool) -> None:
         """Takes memory for the weights, which is enough for `load`, and with `cache` generates again."""
+
+
+def check_shapes(shapes: Mapping[str, tuple[int, ...]], weights: Weights) -> None:
+    """Refuses an update that is not of exactly the model with these `shapes`."""
+    if odd := sorted({name for name, _ in shapes.items() ^ weights.shapes.items()}):
+        raise ValueError(f"{len(odd)} weights are missing, unknown or of another shape, such as {odd[0]}")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from treadle.rollout.native.job import Job
+from treadle.rollout.job import Job
 
 # Top-p nearly always ends within this many tokens, which spares the CPU a sort of the vocabulary.
 _SHORTLIST = 512

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from treadle.engines.models import agree, probe_tokens
 from treadle.protocol import Request
-from treadle.rollout.native.job import Job
+from treadle.rollout.job import Job
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from treadle.engines.models import packed_inputs
 from treadle.kernels import Segments, attention
+from treadle.rollout.job import Job
 from treadle.rollout.native.graphs import DecodeGraphs
-from treadle.rollout.native.job import Job
 from treadle.rollout.native.scheduler import Scheduler
 
 if TYPE_CHECKING:

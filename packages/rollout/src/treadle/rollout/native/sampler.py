@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -24,11 +23,12 @@ from treadle.protocol import (
     on_compute_thread,
     option,
 )
+from treadle.rollout.job import Job, new_job
 from treadle.rollout.native.drawing import draw
-from treadle.rollout.native.job import Job
 from treadle.rollout.native.padded import PaddedDecoder
 from treadle.rollout.native.paged import PagedDecoder
 from treadle.rollout.native.weights import WeightStore
+from treadle.rollout.sampler import check_shapes
 
 _CACHE_SHARE = 0.3  # of the free memory, unless the options give a size
 
@@ -39,7 +39,7 @@ class NativeOptions:
 
     max_sequences: int = option(256, "The most responses that are generated at once.", ge=1)
     cache_tokens: int | None = option(
-        None, "The size of the KV cache; null fits it to the free memory.", ge=3
+        None, "The size of the native KV cache; null fits it to the free memory.", ge=3
     )
 
 
@@ -91,6 +91,7 @@ class NativeSampler:
         self._driver: asyncio.Task[None] | None = None
         self._turn = asyncio.Lock()  # held for a step or a change of weights
         self._asleep = False
+        self._stale = False  # the next step starts from an empty cache
 
     async def generate(self, request: Request) -> Completion:
         job = self._new_job(request)
@@ -102,10 +103,11 @@ class NativeSampler:
         finally:
             self._finish(job, "aborted")  # if the caller was cancelled
 
-    async def abort(self, request_id: str | None = None) -> list[str]:
+    async def abort(self, request_id: str | None = None, *, reset_cache: bool = True) -> list[str]:
         ids = [name for name in (self._jobs if request_id is None else [request_id]) if name in self._jobs]
         for name in ids:
             self._finish(self._jobs[name][0], "aborted")
+        self._stale = self._stale or (request_id is None and reset_cache)
         return ids
 
     async def inlet(self, *, near: bool) -> Transport:
@@ -115,7 +117,7 @@ class NativeSampler:
         return Broadcast(self._host, self._meeting.port, self._device.type)
 
     async def load(self, weights: Weights, version: int) -> None:
-        self._store.check(weights)
+        check_shapes(self._store.shapes, weights)
         async with self._turn:
             # On the CPU, training can use the cache's memory meanwhile. A CUDA graph needs it to stay.
             await on_compute_thread(self._decoder.reset, free=self._device.type == "cpu")
@@ -136,20 +138,13 @@ class NativeSampler:
         self._start()
 
     def _new_job(self, request: Request) -> Job:
-        length = len(request.tokens)
-        limit = min(length + request.sampling.max_tokens, self._context or sys.maxsize)
-        if request.id in self._jobs:
-            raise ValueError(f"a request with the id {request.id!r} is already running")
-        if not length or not 0 <= min(request.tokens) <= max(request.tokens) < self._vocabulary:
-            raise ValueError(f"a prompt needs one or more token ids, each from 0 to {self._vocabulary - 1}")
-        if length >= limit:
-            raise UserError(f"A prompt of {length:,} tokens fills the model's context of {limit:,}.")
-        if limit > self.cache_tokens:
+        job = new_job(request, self._jobs, self._vocabulary, self._context)
+        if job.limit > self.cache_tokens:
             raise UserError(
-                f"A prompt and its response may take {limit:,} tokens, and the KV cache holds "
+                f"A prompt and its response may take {job.limit:,} tokens, and the KV cache holds "
                 f"{self.cache_tokens:,}. Raise rollout.cache_tokens, or lower rollout.max_tokens."
             )
-        return Job(request, limit)
+        return job
 
     def _start(self) -> None:
         # The task first runs after all callers that are ready now, so they share the first step.
@@ -162,8 +157,9 @@ class NativeSampler:
                 if self._asleep or not self._jobs:
                     return
                 jobs = [job for job, _ in itertools.islice(self._jobs.values(), self._options.max_sequences)]
+                stale, self._stale = self._stale, False
                 try:
-                    for job, token, logp in await on_compute_thread(self._step, jobs):
+                    for job, token, logp in await on_compute_thread(self._step, jobs, stale):
                         if self._is_running(job):  # it may have been aborted meanwhile
                             job.append(token, logp, self._version)
                             if reason := job.stop_reason(self._stop_ids, self._tokenizer.decode):
@@ -174,7 +170,9 @@ class NativeSampler:
                         self._finish(job, error)
 
     @torch.inference_mode()
-    def _step(self, jobs: list[Job]) -> list[tuple[Job, int, float]]:
+    def _step(self, jobs: list[Job], stale: bool) -> list[tuple[Job, int, float]]:
+        if stale:
+            self._decoder.reset()
         ready, logits = self._decoder.step(jobs)
         return list(zip(ready, *draw(logits, ready), strict=True)) if ready else []
 

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from treadle.rollout.native.job import Job
+from treadle.rollout.job import Job
 from treadle.rollout.native.slots import SCRATCH, SlotTree
 
 # A job joins only if each running one can then still grow by this many tokens.

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from treadle.kernels import FrozenLinear
-from treadle.protocol import Weights
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +24,7 @@ class WeightStore:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._plain = dict(model.named_parameters())
-        self._shapes = {name: tuple(parameter.shape) for name, parameter in self._plain.items()}
+        self.shapes = {name: tuple(parameter.shape) for name, parameter in self._plain.items()}
         self._frozen: dict[str, list[_Frozen]] = {}  # a tied weight is in several layers
 
     def freeze_linears(self, trial: Callable[[], object]) -> None:
@@ -51,11 +50,6 @@ class WeightStore:
             for path, layer in layers.items():
                 self._model.set_submodule(path, layer)
         self._plain = {name_of[p]: p for p in self._model.parameters() if p in name_of}
-
-    def check(self, weights: Weights) -> None:
-        """Refuses an update that is not of exactly this model."""
-        if odd := sorted({name for name, _ in self._shapes.items() ^ weights.shapes.items()}):
-            raise ValueError(f"{len(odd)} weights are missing, unknown or of another shape, such as {odd[0]}")
 
     @torch.no_grad()
     def write(self, bucket: Mapping[str, Tensor]) -> None:

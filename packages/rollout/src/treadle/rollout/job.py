@@ -1,9 +1,10 @@
 """A request while it is being generated."""
 
 import random
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Container
 
-from treadle.protocol import Completion, Request, StopReason
+from treadle.protocol import Completion, Request, StopReason, UserError
 
 
 class Job:
@@ -38,3 +39,16 @@ class Job:
 
     def completion(self, reason: StopReason) -> Completion:
         return Completion(self.tokens[self._prompt_length :], self._logp, self._versions, reason)
+
+
+def new_job(request: Request, running: Container[str], vocabulary: int, context: int | None) -> Job:
+    """Refuses a request that the model cannot continue, or whose id is among those `running`."""
+    length = len(request.tokens)
+    limit = min(length + request.sampling.max_tokens, context or sys.maxsize)
+    if request.id in running:
+        raise ValueError(f"a request with the id {request.id!r} is already running")
+    if not length or not 0 <= min(request.tokens) <= max(request.tokens) < vocabulary:
+        raise ValueError(f"a prompt needs one or more token ids, each from 0 to {vocabulary - 1}")
+    if length >= limit:
+        raise UserError(f"A prompt of {length:,} tokens fills the model's context of {limit:,}.")
+    return Job(request, limit)

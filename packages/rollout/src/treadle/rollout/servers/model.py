@@ -1,0 +1,46 @@
+"""What a server's sampler knows of the model, without its weights."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from treadle.engines import models
+
+
+class Outline:
+    def __init__(self, options: models.ModelOptions) -> None:
+        self.options = options
+        self._config = models.load_config(options)
+        with torch.device("meta"):
+            self._model = transformers.AutoModelForCausalLM.from_config(
+                models.load_config(options), trust_remote_code=options.trust_remote_code
+            )
+        with contextlib.suppress(OSError):  # not every model has one
+            self._model.generation_config = transformers.GenerationConfig.from_pretrained(options.path)
+        self.tokenizer = models.load_tokenizer(options)
+        self.stop_ids = models.stop_ids(self._model, self.tokenizer)
+        self.context = models.context_length(self._config)
+        self.vocabulary: int = self._model.get_input_embeddings().weight.shape[0]
+        self.shapes = {name: tuple(value.shape) for name, value in self._model.named_parameters()}
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        """The whole new value of each setting that `model.overrides` changes."""
+        values = {name: getattr(self._config, name) for name in self.options.overrides}
+        return {
+            name: value.to_dict() if isinstance(value, transformers.PreTrainedConfig) else value
+            for name, value in values.items()
+        }
+
+    def as_saved(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """In the form of a checkpoint, which servers read. In memory, transformers fuses experts, for one."""
+        from transformers.conversion_mapping import get_model_conversion_mapping  # slow to import
+        from transformers.core_model_loading import revert_weight_conversion
+
+        if type(self._model.config) is not type(self._config):  # the language model of a larger one
+            self._model._weight_conversions = get_model_conversion_mapping(self._model, add_legacy=False)
+        return revert_weight_conversion(self._model, dict(tensors))

@@ -1,0 +1,118 @@
+"""The adapter for vLLM."""
+
+import math
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from treadle.protocol import SamplerLost, Sampling, UserError
+from treadle.rollout.servers.adapter import Adapter, Capacity, Command, Launch, Segment
+from treadle.rollout.servers.client import Client
+
+_NOT_FINITE = -9999.0
+
+
+class Vllm(Adapter):
+    package = "vllm"
+    tested_version = "0.33.0"
+    health_route = "/health"
+    negates_flags = True
+    splits_data = True
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    @staticmethod
+    def command(launch: Launch) -> Command:
+        model, options = launch.model, launch.options
+        defaults = {
+            "dtype": launch.dtype,
+            "max-model-len": launch.longest,
+            "max-num-seqs": options.max_sequences,
+            "generation-config": "vllm",
+            "disable-uvicorn-access-log": True,
+        }
+        fixed = {
+            "trust-remote-code": model.options.trust_remote_code,
+            "hf-overrides": model.overrides or None,
+            "tensor-parallel-size": options.tensor_parallel,
+            "data-parallel-size": options.data_parallel,
+            "enable-expert-parallel": options.expert_parallel > 1,
+            "gpu-memory-utilization": options.memory_share,
+            "enable-sleep-mode": launch.frees_memory,
+            "enable-scale-out": True,
+            "logprobs-mode": "processed_logprobs",
+            "worker-extension-cls": "treadle_plugin.VllmWorker",
+            "speculative-config": None,  # its log-probs do not pass through the plug-in
+            "model": None,
+            "uds": None,
+        }
+        variables = {
+            "VLLM_SERVER_DEV_MODE": "1",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "600",
+        }
+        return Command(["vllm.entrypoints.cli.main", "serve", model.options.path], defaults, fixed, variables)
+
+    async def version(self) -> str:
+        return (await self._client.get("/version"))["version"]
+
+    async def set_up(self, *, plugin: bool) -> Capacity:
+        workers = (await self._client.get("/get_world_size"))["world_size"]
+        try:
+            await self._on_workers("treadle_set_up")
+        except SamplerLost as error:
+            await self._client.get(self.health_route)
+            raise UserError(
+                f"rollout.urls: start {self._client.url} with "
+                f"--worker-extension-cls treadle_plugin.VllmWorker. {error}"
+            ) from None
+        return Capacity(workers, (await self._client.get("/v1/models"))["data"][0]["max_model_len"])
+
+    async def generate(
+        self, name: str, tokens: Sequence[int], new: int, sampling: Sampling, seed: int, stop_ids: list[int]
+    ) -> Segment:
+        if sampling.temperature and not 0.01 <= sampling.temperature <= 2:
+            raise UserError(f"vLLM takes a temperature of 0, or from 0.01 to 2, not {sampling.temperature}.")
+        settings = {
+            "max_tokens": new,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k or 0,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "seed": seed,
+            "logprobs": 0,
+            "stop_token_ids": stop_ids,
+            "stop": sampling.stop,
+            "detokenize": bool(sampling.stop),
+            "skip_special_tokens": False,
+        }
+        body = {"request_id": name, "token_ids": tokens, "sampling_params": settings}
+        (choice,) = (await self._client.post("/inference/v1/generate", body))["choices"]
+        logp = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+        logp = [math.nan if value == _NOT_FINITE else value for value in logp]
+        return Segment(choice["token_ids"], logp, choice["finish_reason"] == "abort")
+
+    async def abort(self, names: Collection[str] | None) -> None:
+        ids = names and [f"generate-tokens-{name}" for name in names]
+        await self._client.post("/abort_requests", {"request_ids": ids})
+
+    async def reset_cache(self) -> bool:
+        return (await self._client.post("/reset_prefix_cache"))["success"]
+
+    async def receive(self, order: str) -> None:
+        await self._on_workers("treadle_load", order=order)
+
+    async def read(self, folder: Path) -> None:
+        await self._on_workers("reload_weights", weights_path=str(folder))
+
+    async def sleep(self) -> None:
+        await self._client.post("/sleep?level=1")  # keeps the weights in host memory
+
+    async def wake(self, *, cache: bool) -> None:
+        await self._client.post(f"/wake_up?tags={'kv_cache' if cache else 'weights'}")
+
+    async def _on_workers(self, method: str, **kwargs: Any) -> None:
+        await self._client.post("/collective_rpc", {"method": method, "kwargs": kwargs})

@@ -1,0 +1,81 @@
+"""Answers as vLLM does, with no model, and misbehaves on request. tests/servers has the real servers.
+
+It writes token 5 until it is aborted, or at once if few are asked for.
+"""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from aiohttp import web
+
+
+class Pretence:
+    def __init__(self, key=None, version="0.33.0", raw=False):
+        self.key, self.version, self.raw = key, version, raw
+        self.running, self.asked, self.resets = {}, [], []
+        self.busy = 0  # resets to refuse
+        self.missed = 0  # aborts to miss
+        self.hangs = False
+        self.app = web.Application()
+        self.app.router.add_route("*", "/{route:.*}", self.answer)
+
+    async def answer(self, request):
+        if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
+            return web.Response(status=401)
+        if self.hangs:
+            await asyncio.Future()
+        body = await request.json() if request.can_read_body else {}
+        match request.path:
+            case "/inference/v1/generate" if body["token_ids"] == [13]:
+                return web.Response(status=400, text=f"no, {request.headers.get('Authorization')}")
+            case "/inference/v1/generate":
+                return web.json_response({"choices": [await self.generate(body)]})
+            case "/abort_requests":
+                self.missed -= 1
+                for name in (body["request_ids"] or self.running) if self.missed < 0 else ():
+                    self.running.get(name, asyncio.Event()).set()
+            case "/reset_prefix_cache":
+                self.resets.append(len(self.resets) >= self.busy)
+                return web.json_response({"success": self.resets[-1]})
+        return web.json_response({"version": self.version, "world_size": 1, "data": [{"max_model_len": 200}]})
+
+    async def generate(self, body):
+        settings, name = body["sampling_params"], f"generate-tokens-{body['request_id']}"
+        self.asked.append(body)
+        count, reason = settings["max_tokens"], "length"
+        if count > 10:
+            self.running[name] = asyncio.Event()
+            await self.running[name].wait()
+            del self.running[name]
+            count, reason = 2, "abort"
+        logp = -1 - (0 if self.raw else settings["temperature"])
+        return {
+            "token_ids": [5] * count,
+            "logprobs": {"content": [{"logprob": logp}] * count},
+            "finish_reason": reason,
+        }
+
+
+def install(folder, version="0.33.0", main="import pretend_vllm; pretend_vllm.main()"):
+    """Makes `folder` hold a distribution named vllm, and gives the variables under which Python finds it."""
+    (folder / "vllm/entrypoints/cli").mkdir(parents=True)
+    (folder / "vllm/__init__.py").touch()
+    (folder / "vllm/entrypoints/cli/main.py").write_text(main)
+    (folder / f"vllm-{version}.dist-info").mkdir()
+    (folder / f"vllm-{version}.dist-info/METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
+    return {
+        "PYTHONPATH": f"{folder}:{Path(__file__).absolute().parent}",
+        "REPORT": str(folder / "report.json"),
+    }
+
+
+def main():
+    worker = subprocess.Popen(["sleep", "600"])
+    report = {"words": sys.argv[1:], "environment": dict(os.environ), "pids": [os.getpid(), worker.pid]}
+    Path(os.environ["REPORT"]).write_text(json.dumps(report))
+    flags = dict(word.split("=", 1) for word in sys.argv if "=" in word)
+    web.run_app(Pretence().app, host=flags["--host"], port=int(flags["--port"]))

@@ -1,0 +1,45 @@
+"""vLLM's CPU worker, with torch in place of the compiled operators that its CUDA wheel lacks."""
+
+import torch
+import torch.nn.functional as F
+from vllm import _custom_ops as ops
+from vllm.v1.sample.ops.topk_topp_sampler import TopKTopPSampler
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+
+def slot_mapping(starts, positions, block_table, slots, block_size):
+    rows = torch.repeat_interleave(starts.diff().long())
+    positions = positions[: len(rows)]
+    slots[: len(rows)] = block_table[rows, positions // block_size] * block_size + positions % block_size
+
+
+def write_cache(key, value, key_cache, value_cache, slots, *_, **__):
+    """A cache is `[blocks, heads, block size, width]`."""
+    size = key_cache.shape[2]
+    for cache, new in ((key_cache, key), (value_cache, value)):
+        cache[slots // size, :, slots % size] = new[: len(slots)].view(len(slots), cache.shape[1], -1)
+
+
+def attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **_):
+    starts = query_start_loc.tolist()
+    for row, length in enumerate(seq_lens.tolist()):
+        start, end = starts[row : row + 2]
+        blocks = block_table[row, : -(-length // key_cache.shape[2])]
+        key, value = (c[blocks].transpose(0, 1).flatten(1, 2)[:, :length] for c in (key_cache, value_cache))
+        mask = torch.ones(end - start, length, dtype=torch.bool).tril(length - (end - start))
+        output[start:end] = F.scaled_dot_product_attention(
+            query[start:end].transpose(0, 1), key, value, mask, scale=scale, enable_gqa=True
+        ).transpose(0, 1)
+
+
+torch.ops._C.init_cpu_memory_env = lambda nodes: None
+torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
+torch.ops._C.compute_slot_mapping_kernel_impl = slot_mapping
+ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+ops.cpu_attn_reshape_and_cache = write_cache
+ops.cpu_attention_with_kv_cache = attend
+TopKTopPSampler.forward_cpu = TopKTopPSampler.forward_native
+
+
+class Worker(CPUWorker):
+    pass

@@ -58,7 +58,7 @@ def test_the_backend_has_no_default(task):
     result = command(*(argument for argument in task if argument != "rollout.backend=native"))
     assert (result.returncode, result.stderr) == (
         2,
-        "error: rollout.backend: this key is required. Set it to native.\n",
+        "error: rollout.backend: this key is required. Set it to native or vllm or sglang.\n",
     )
 
 

@@ -1,6 +1,7 @@
 """Real gloo ranks that many tests share, since starting one takes seconds."""
 
 import datetime
+import faulthandler
 import multiprocessing.forkserver
 import os
 import sys
@@ -57,6 +58,7 @@ class RankPool:
 
 def _serve(rank, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    faulthandler.enable()
     torch.set_num_threads(1)
     joined = None
     while True:

@@ -19,6 +19,7 @@ import transformers
 from rank_pool import RankPool
 from test_engine import CPU, WEIGHTED, gradients, make_batch, make_engine, plain_outputs
 from test_score import plain_scores, save_classifier, texts
+from torch.distributed.fsdp import FSDPModule
 
 from treadle.engines import (
     Engine,
@@ -35,6 +36,7 @@ from treadle.protocol import Loss, UserError
 VALUED = Loss(
     lambda x: (((x["value"] - 1) ** 2 * x["weight"]).sum(), {"v": x["value"]}), ("value",), ("weight",)
 )
+RECOVERS = pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="needs a newer torch")
 CLOSE = {"rtol": 1e-4, "atol": 2e-4}
 
 
@@ -320,6 +322,7 @@ def short_of_memory(rank, path, where, limit, options):
     return batch, outputs, metrics, whole_gradients(engine), engine.backend.memory.token_budget(0)
 
 
+@RECOVERS
 @pytest.mark.parametrize("where", ["forward", "backward"])
 @pytest.mark.parametrize(
     ("limit", "options"),
@@ -343,6 +346,7 @@ def test_when_one_rank_runs_out_of_memory_all_begin_again_on_a_smaller_plan(pool
         assert budget == results[0][-1] < options.get("micro_batch_tokens", 30)
 
 
+@RECOVERS
 def test_a_row_that_fits_no_plan_is_an_error_on_every_rank(pool):
     for message in pool.run(2, short_of_memory, tiny_models.folder(), "backward", 5, {}):
         assert "One row does not fit" in message

@@ -546,6 +546,7 @@ def objects_over_steps(_, path, folder):
     return counts
 
 
+@RECOVERS
 def test_steps_and_saves_leave_nothing_behind(pool, tmp_path):
     for _, second, third in pool.run(2, objects_over_steps, tiny_models.folder(), tmp_path):
         assert second == third

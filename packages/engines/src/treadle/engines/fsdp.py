@@ -81,14 +81,8 @@ class FsdpBackend:
 
     def run(self, micro_batches: Iterator[MicroBatch], finish: Finish) -> str | None:
         """If any rank runs out of memory, all say why, and hold its pass as their `memory.last_pass`."""
-        if self._sharding:  # ranks gather each block together, so they make equally many passes
-            queue = collections.deque(micro_batches)
-            queue.extend(
-                self._filler() for _ in range(max(self._ranks.world.gather(len(queue))) - len(queue))
-            )
-            micro_batches = (queue.popleft() for _ in range(len(queue)))
-        if self.ulysses:
-            micro_batches = map(self.ulysses.split, micro_batches)
+        if self._sharding or self.ulysses:
+            micro_batches = self._shared_passes(micro_batches)
         failure = None
         try:
             for micro in micro_batches:
@@ -162,6 +156,16 @@ class FsdpBackend:
                 self.optimizer.share_with_model(anywhere=self.memory.optimizer_device != _HOST)
         if optimizer and self.optimizer:
             self.optimizer.to(device)
+
+    def _shared_passes(self, micro_batches: Iterable[MicroBatch]) -> Iterator[MicroBatch]:
+        """All are laid out before the first runs, so that no rank fails between two of them."""
+        queue = collections.deque(micro_batches)
+        if self._sharding:  # ranks gather each block together, so they make equally many passes
+            missing = max(self._ranks.world.gather(len(queue))) - len(queue)
+            queue.extend(self._filler() for _ in range(missing))
+        if self.ulysses:
+            queue = collections.deque(map(self.ulysses.split, queue))
+        return (queue.popleft() for _ in range(len(queue)))  # each keeps its attention's plans until freed
 
     def _begin_pass(self, micro: MicroBatch, *, again: bool = False) -> None:
         self._recomputation.count = self.memory.begin_pass(micro.inputs["input_ids"].numel(), len(micro.rows))

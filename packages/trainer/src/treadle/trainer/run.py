@@ -1,5 +1,6 @@
 """`Run`: everything around an app's loop, from the checks at the start to the final model."""
 
+import asyncio
 import contextlib
 import statistics
 import time
@@ -12,7 +13,7 @@ from treadle.protocol import DataProto, Sampling
 from treadle.trainer import storage
 from treadle.trainer.batching import Group, Outcome
 from treadle.trainer.checkpoints import Checkpoints, Stateful
-from treadle.trainer.cluster import EngineHandle, Role, Samplers, open_cluster
+from treadle.trainer.cluster import EngineHandle, RankLost, Role, Samplers, open_cluster
 from treadle.trainer.config import Config, Needs, as_plain, as_yaml
 from treadle.trainer.data import Prompt, read_inputs, read_tokenizer
 from treadle.trainer.episodes import Episodes
@@ -33,7 +34,12 @@ async def open_run(config: Config, needs: Needs) -> AsyncIterator["Run"]:
     async with Episodes(config, read_tokenizer(config)) as player, contextlib.AsyncExitStack() as cleanup:
         run = Run(config, needs, player, cleanup)
         await run.open_cluster(player)
-        yield run
+        try:
+            yield run
+        except RankLost:
+            if run.signalled:  # a scheduler ends all of a job's processes at once, and wants no restart
+                raise asyncio.CancelledError from None
+            raise
 
 
 class Run:
@@ -62,6 +68,7 @@ class Run:
         self._checkpoints = Checkpoints(config.run, as_plain(config), self._inputs.train.fingerprint())
         self._metrics = StepMetrics()
         self.step = self._checkpoints.step
+        self._stop: StopRequest | None = None
         self._planned_steps = 0  # the span of the learning rate's schedule
 
     async def open_cluster(self, player: Episodes) -> None:
@@ -94,6 +101,10 @@ class Run:
         """A seed for this step, which is the same after a resume."""
         return self._config.run.seed << 32 | self.step
 
+    @property
+    def signalled(self) -> bool:
+        return self._stop is not None and self._stop.signalled
+
     def log(self, metrics: Mapping[str, float]) -> None:
         self._metrics.log(metrics)
 
@@ -113,7 +124,7 @@ class Run:
         self._planned_steps = max(from_the_start, total)
         await self._begin(total)
 
-        stop = self._cleanup.enter_context(StopRequest(self._deadline))
+        stop = self._stop = self._cleanup.enter_context(StopRequest(self._deadline))
         while self.step < total and not stop.reason.done():
             start = time.perf_counter()
             with self._metrics.timing("gen"):

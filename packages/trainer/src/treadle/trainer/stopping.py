@@ -29,6 +29,7 @@ class StopRequest:
     def __init__(self, deadline: float | None) -> None:
         self._loop = asyncio.get_running_loop()
         self.reason: asyncio.Future[Stopped] = self._loop.create_future()
+        self.signalled = False
         self._handlers: dict[signal.Signals, Any] = {}
         if deadline is not None:
             self._loop.call_at(deadline, self._ask, Stopped("run.max_minutes is up", OUT_OF_TIME))
@@ -57,6 +58,7 @@ class StopRequest:
 
     def _on_signal(self, number: int, _: object) -> None:
         self.__exit__()
+        self.signalled = True
         self._loop.call_soon_threadsafe(self._ask, Stopped(signal.Signals(number).name, 128 + number))
 
     def _ask(self, stop: Stopped) -> None:

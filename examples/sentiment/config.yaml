@@ -17,12 +17,12 @@ validation:
   n: 4
   temperature: 1.0
 algorithm:
-  kl_coef: 0.05
+  kl_coef: 0.02
 actor:
-  lr: 4.0e-5
+  lr: 1.0e-4
   schedule: linear
 run:
   dir: ../../runs/sentiment
-  steps: 16
+  steps: 20
   prompts_per_step: 4
   save_every: 0

@@ -104,7 +104,8 @@ class Session:
                 call["id"] = next(self._call_ids)
         conversation.messages += [*messages, reply]
         conversation.reasoned |= "reasoning_content" in reply
-        self.stop_reason, self.messages = completion.stop_reason, conversation.messages
+        self.stop_reason = "context" if not whole and len(row.tokens) >= context else completion.stop_reason
+        self.messages = conversation.messages
         self.reply_tokens, self.refused = completion.tokens, False
         return reply
 

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from treadle.engines.fsdp import Finish, FsdpBackend
+from treadle.engines.backend import Backend, Finish
+from treadle.engines.fsdp import FsdpBackend
 from treadle.engines.models import ModelOptions, default_device
 from treadle.engines.network import HeadKind
 from treadle.engines.options import EngineOptions, TrainOptions
@@ -57,7 +58,7 @@ class Engine:
         if not distributed:
             self._options.check_ranks(1)
         self._ranks = Ranks.join(self._options) if distributed else Ranks()
-        self.backend = FsdpBackend(model, self._options, self.device, head, self._ranks)
+        self.backend: Backend = FsdpBackend(model, self._options, self.device, head, self._ranks)
         self.to(torch.device("cpu"), model=self._options.offload_model, optimizer=False)
 
     @torch.no_grad()
@@ -79,7 +80,9 @@ class Engine:
 
         with self._on_device():
             self._run(rows_with_loss(batch), finish)
-        return DataProto(batch.offsets, {name: result.cpu() for name, result in results.items()})
+        return DataProto(
+            batch.offsets, {name: self.backend.spread(results[name]).cpu() for name in sorted(results)}
+        )
 
     @torch.enable_grad()
     def update(self, batch: DataProto, loss: Loss, lr: float | None = None) -> Metrics:
@@ -194,8 +197,9 @@ class Engine:
         return {name: ulysses.join(found[name], micro.held, len(ids)) for name in sorted(names)}
 
     def _from_each_share(self, value: T) -> list[T]:
-        """The values of all ranks, but only once for ranks that are given the same rows."""
-        return self._ranks.world.gather(value)[:: self._ranks.sequence.size]
+        """The values of all ranks, but of ranks that are given the same rows only that of the last."""
+        values = self._ranks.world.gather(value)
+        return list(dict(zip(self._options.shares(len(values)), values, strict=True)).values())
 
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:

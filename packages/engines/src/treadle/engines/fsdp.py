@@ -1,12 +1,10 @@
 """The back end that runs transformers' own modules. Unless ranks share a model, it wraps nothing."""
 
 import collections
-import concurrent.futures
 import contextlib
 import gc
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,7 @@ import torch
 from torch import Tensor
 
 from treadle.engines import checkpoint, export, models
+from treadle.engines.backend import Backend, Finish, Tensors, lend
 from treadle.engines.classifier import Classifier
 from treadle.engines.lockstep import Lockstep
 from treadle.engines.memory import Costs, MemoryPlan
@@ -23,19 +22,11 @@ from treadle.engines.options import EngineOptions, TrainOptions
 from treadle.engines.packing import MicroBatch, filler
 from treadle.engines.ranks import Ranks
 from treadle.engines.sharding import Sharding, is_sharded, local
-from treadle.engines.ulysses import Ulysses
+from treadle.engines.ulysses import Ulysses, check_split
 from treadle.protocol import UserError
 
-# Takes a micro-batch and the hidden states at its sources; in training, returns its loss.
-Finish = Callable[[MicroBatch, Tensor], Tensor | None]
-Tensors = Iterator[tuple[str, Tensor]]
 
-_HOST = torch.device("cpu")
-
-
-class FsdpBackend:
-    """Runs, steps, exports, saves, loads and moves a network. It knows nothing of batches or losses."""
-
+class FsdpBackend(Backend):
     def __init__(
         self,
         model: models.ModelOptions,
@@ -44,12 +35,11 @@ class FsdpBackend:
         head: HeadKind,
         ranks: Ranks,
     ) -> None:
-        self._device, self._ranks = device, ranks
+        super().__init__(device, ranks)
         self._dtype = models.compute_dtype(model.dtype, device)
         self._sharding = Sharding(ranks.shards, device, self._dtype) if ranks.shards.size > 1 else None
         self._read = self._sharding.read if self._sharding else models.read_model
         self._lockstep = Lockstep()
-        self._saving: list[Future[None]] = []
         trains = isinstance(options, TrainOptions)
 
         loaded = models.place(self._read(model, self._dtype, classifier=head == "score"), device)
@@ -63,7 +53,10 @@ class FsdpBackend:
             costs = Costs.of(self.network) if trains else None
         self.packs = models.packs(loaded)
         self._filler_token = int(models.probe_tokens(loaded, 1))
-        self.ulysses = Ulysses(loaded, ranks.sequence, self._lockstep) if ranks.sequence.size > 1 else None
+        self.ulysses = None
+        if ranks.sequence.size > 1:
+            check_split(loaded, ranks.sequence.size)
+            self.ulysses = Ulysses(ranks.sequence, self._lockstep)
 
         masters = self._read_masters(model)
         if self._sharding:
@@ -100,12 +93,10 @@ class FsdpBackend:
         return reason
 
     def weights(self) -> dict[str, Tensor]:
-        """The language model's parameters, which may be sharded. A tied one appears once."""
         return {name: parameter.detach() for name, parameter in self.network.model.named_parameters()}
 
     def send(self, receive: Callable[[Tensors], None]) -> None:
-        """Gives `receive` the whole weights as the model computes with them, each when it is asked for."""
-        _lend(self._whole(self.weights().items(), self._dtype), receive)
+        lend(self._whole(self.weights().items(), self._dtype), receive)
 
     def export(self, path: Path) -> None:
         model, writes = self.network.model, self._ranks.world.rank == 0
@@ -114,7 +105,7 @@ class FsdpBackend:
                 first = {tensor: name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
                 named = [(n, t) for n, t in model.state_dict(keep_vars=True).items() if first[t] == n]
                 if self._ranks.replicas.rank == 0:
-                    _lend(
+                    lend(
                         self._whole(named, None),
                         lambda tensors: export.write_in_parts(model, tensors, path) if writes else None,
                     )
@@ -123,39 +114,6 @@ class FsdpBackend:
                 export.write_whole(
                     model, {self.network.get_parameter(n): m for n, m in masters.items()}, path
                 )
-
-    def save(self, path: str | Path) -> None:
-        checkpoint.save(self._state(optimizer=True), path, self._ranks.background)
-
-    def save_in_background(self, path: str | Path) -> Future[None]:
-        concurrent.futures.wait(self._saving)  # so that there is one copy at most
-        size = 3 * sum(master.nbytes for master in self._optimizer().masters.values())
-        if all(self._ranks.world.gather(size < self.memory.spare_host_memory())):
-            state = self._state(optimizer=True, take=lambda tensor: tensor.to(_HOST, copy=True))
-            self._saving = [checkpoint.save_in_background(state, path, self._ranks.background, self._device)]
-            return self._saving[0]
-        done: Future[None] = Future()
-        try:
-            self.save(path)
-            done.set_result(None)
-        except OSError as error:
-            done.set_exception(error)
-        return done
-
-    def load(self, path: str | Path, *, optimizer: bool) -> None:
-        if self.memory.optimizer_device is None:  # whether it fits the device is not decided yet
-            self.to(_HOST, model=False, optimizer=True)
-        checkpoint.load(self._state(optimizer=optimizer), path, self._ranks.background)
-        if self.optimizer:
-            self.optimizer.refresh_model()
-
-    def to(self, device: torch.device, *, model: bool, optimizer: bool) -> None:
-        if model:
-            self.network.to(device)
-            if self.optimizer:
-                self.optimizer.share_with_model(anywhere=self.memory.optimizer_device != _HOST)
-        if optimizer and self.optimizer:
-            self.optimizer.to(device)
 
     def _shared_passes(self, micro_batches: Iterable[MicroBatch]) -> Iterator[MicroBatch]:
         """All are laid out before the first runs, so that no rank fails between two of them."""
@@ -197,11 +155,6 @@ class FsdpBackend:
             self._begin_pass(micro, again=index == 0)
             self._pass(self.ulysses.hollow(micro) if self.ulysses else self._filler(), finish)
 
-    def _optimizer(self) -> Optimizer:
-        if self.optimizer is None:
-            raise ValueError("this engine has no optimizer to save or load")
-        return self.optimizer
-
     def _state(self, *, optimizer: bool, take: Callable[[Tensor], Tensor] = local) -> checkpoint.State:
         parameters = dict(self.network.named_parameters())
 
@@ -234,11 +187,3 @@ class FsdpBackend:
 
 def _network(model: Any, head: HeadKind) -> Any:
     return Classifier(model) if head == "score" else Network(model, head)
-
-
-def _lend(tensors: Tensors, receive: Callable[[Tensors], None]) -> None:
-    """The other ranks wait for this one in each gather, so all are made, whatever `receive` does."""
-    try:
-        receive(itertools.chain(tensors))  # unlike a generator, it cannot be closed
-    finally:
-        collections.deque(tensors, maxlen=0)

@@ -52,7 +52,7 @@ class Optimizer:
         finite = math.isfinite(norm)
         if finite:
             limit = self._options.grad_clip
-            if limit is not None and norm > limit:
+            if gradients and limit is not None and norm > limit:
                 torch._foreach_mul_(list(gradients.values()), limit / norm)
             for name, state in self.state().items():
                 # A missing gradient counts as zero, so that the step does not depend on the split.

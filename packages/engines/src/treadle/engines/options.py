@@ -27,6 +27,10 @@ class EngineOptions:
             if ranks % (size := getattr(self, name) or ranks):
                 raise ValueError(f"{name} ({size}) must divide the number of ranks ({ranks})")
 
+    def shares(self, ranks: int) -> list[int]:
+        """For each rank, which part of a batch it gets. The parts count from 0."""
+        return [rank // self.sequence_parallel for rank in range(ranks)]
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(EngineOptions):

@@ -20,17 +20,20 @@ from treadle.engines.ranks import Group
 from treadle.protocol import UserError
 
 
-class Ulysses:
-    """Splits the passes of `model` over `group`, whose ranks all have the same micro-batches."""
+def check_split(model: Any, ranks: int) -> None:
+    if not models.packs(model):
+        raise UserError(
+            f"sequence_parallel: {type(model).__name__} takes padded batches, whose rows cannot be split "
+            "over ranks. Set it to 1."
+        )
+    if (heads := model.config.get_text_config().num_attention_heads) % ranks:
+        raise UserError(f"sequence_parallel: {ranks} does not divide the model's {heads} heads.")
 
-    def __init__(self, model: Any, group: Group, lockstep: Lockstep) -> None:
-        if not models.packs(model):
-            raise UserError(
-                f"sequence_parallel: {type(model).__name__} takes padded batches, whose rows cannot be split "
-                "over ranks. Set it to 1."
-            )
-        if (heads := model.config.get_text_config().num_attention_heads) % group.size:
-            raise UserError(f"sequence_parallel: {group.size} does not divide the model's {heads} heads.")
+
+class Ulysses:
+    """Splits passes over `group`, whose ranks all have the same micro-batches."""
+
+    def __init__(self, group: Group, lockstep: Lockstep) -> None:
         self._group = group
         self._lockstep = lockstep
 

@@ -73,15 +73,17 @@ class EngineHandle:
     async def _split(
         self, batch: DataProto, fields: Collection[str], call: Callable[[Worker, DataProto], Awaitable[R]]
     ) -> tuple[list[np.ndarray], list[R]]:
-        """The rows of each part, and its result. Ranks that split sequences all get the same part."""
+        """The rows of each part, and its result. Ranks that make passes together get the same part."""
         await self.make_room()
-        ranks, width = self.cluster.ranks_of(self.role), self.options.sequence_parallel
-        rows = balanced_rows(batch, len(ranks.workers) // width)
+        ranks = self.cluster.ranks_of(self.role)
+        shares = self.options.shares(len(ranks.workers))
+        rows = balanced_rows(batch, max(shares) + 1)
         names = ("tokens", "loss_mask", *fields)
         if REFERENCES in batch:
             names = (REFERENCES, *(name for name in names if name in batch))
         needed = batch.select(*names)
         parts = [self.cluster.share(needed if len(rows) == 1 else needed[chosen]) for chosen in rows]
         async with ranks.turn:
-            calls = (call(worker, parts[rank // width]) for rank, worker in enumerate(ranks.workers))
-            return rows, (await ranks.together(calls))[::width]
+            calls = (call(worker, parts[share]) for share, worker in zip(shares, ranks.workers, strict=True))
+            results = await ranks.together(calls)
+        return rows, [results[shares.index(share)] for share in range(len(rows))]

@@ -33,6 +33,12 @@ SETTINGS = {
             "grammar_backend": "none",
             "max_total_tokens": 2**15,
         },
-        "server_env": _QUIET | {"PYTHONPATH": str(_STAND_INS / "sglang_cpu"), "SGLANG_USE_CPU_ENGINE": "1"},
+        "server_env": _QUIET
+        | {
+            "PYTHONPATH": str(_STAND_INS / "sglang_cpu"),
+            "SGLANG_USE_CPU_ENGINE": "1",
+            "SGLANG_CPU_OMP_THREADS_BIND": "0|0",
+            "SGLANG_NCCL_SO_PATH": os.devnull,
+        },
     },
 }

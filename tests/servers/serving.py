@@ -5,6 +5,7 @@ import contextlib
 import functools
 
 import cpu_servers
+import psutil
 import pytest
 import tiny_models
 import torch
@@ -44,6 +45,12 @@ def plain_logp(model, request, completion):
 def assert_from(model, request, completion, part=slice(None)):
     expected = plain_logp(model, request, completion)[range(len(completion.tokens)), completion.tokens]
     torch.testing.assert_close(torch.tensor(completion.logp)[part], expected[part], rtol=0, atol=2e-4)
+
+
+def listening():
+    """The addresses at which this process and its descendants listen."""
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    return {c.laddr for process in family for c in process.net_connections() if c.status == "LISTEN"}
 
 
 class Served:

@@ -7,10 +7,9 @@ import random
 import re
 import urllib.request
 
-import psutil
 import pytest
 import tiny_models
-from serving import CONTEXT, ENDS, assert_from, plain_logp, serve, started, weights
+from serving import CONTEXT, ENDS, assert_from, listening, plain_logp, serve, started, weights
 
 from treadle.protocol import Request, SamplerLost, Sampling, UserError
 
@@ -229,10 +228,8 @@ def test_500_concurrent_requests_each_get_their_own_answer(served):
 
 def test_a_server_listens_only_on_loopback(served, url):
     served.use(weights(0), near=False)
-    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    sockets = [c for process in family for c in process.net_connections() if c.status == "LISTEN"]
-    assert int(url.rpartition(":")[2]) in {c.laddr.port for c in sockets}
-    assert {c.laddr.ip for c in sockets} == {"127.0.0.1"}
+    assert int(url.rpartition(":")[2]) in {address.port for address in listening()}
+    assert {address.ip for address in listening()} == {"127.0.0.1"}
 
 
 def test_abort_of_all_empties_the_prefix_cache_unless_the_caller_declines(served, url):

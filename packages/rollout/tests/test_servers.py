@@ -137,6 +137,7 @@ def test_flags_reach_the_server_and_its_death_fails_requests_and_takes_its_worke
         ({"main": "import time; time.sleep(600)"}, {"start_timeout": 0.1}, "rollout.start_timeout"),
         ({"version": "0.9.1"}, {}, "this is vllm 0.9.1, and treadle supports 0.33.0"),
         ({}, {"backend": "sglang", "python": "/bin/false"}, "rollout.python: .* has no sglang"),
+        ({}, {"transport": "disk", "weights_dir": Path(__file__) / "w"}, "rollout.weights_dir: cannot write"),
         ({}, {"python": "/no/python"}, "rollout.python: cannot run"),
         ({}, {"server_options": {"host": "example"}}, "rollout.server_options.host"),
     ],

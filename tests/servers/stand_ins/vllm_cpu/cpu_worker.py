@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from vllm import _custom_ops as ops
+from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.v1.sample.ops.topk_topp_sampler import TopKTopPSampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -32,6 +33,14 @@ def attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, sca
         ).transpose(0, 1)
 
 
+def experts(out, hidden, w13, w2, w13_bias, w2_bias, weights, ids, *_):
+    gate, up = torch.einsum("th,tkih->tki", hidden, w13[ids]).chunk(2, -1)
+    out.copy_(torch.einsum("tki,tkhi,tk->th", F.silu(gate) * up, w2[ids], weights))
+
+
+CPUUnquantizedExperts.process_weights_after_loading = lambda self, layer: None  # pads and packs for C++
+CPUUnquantizedExperts._use_zentorch = False
+torch.ops._C.cpu_fused_moe = experts
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
 torch.ops._C.compute_slot_mapping_kernel_impl = slot_mapping

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from treadle.engines.models import ModelOptions
-from treadle.protocol import Bucket, SamplerLost, buckets, listening_store
+from treadle.protocol import Bucket, SamplerLost, UserError, buckets, listening_store
 from treadle.rollout.backends import SamplerOptions
 from treadle.rollout.servers.model import Outline
 from treadle.rollout.servers.plugin.treadle_plugin import Channel, Link, channel_of, share_cuda
@@ -116,7 +116,9 @@ def _reaching_servers() -> Iterator[None]:
     except torch.OutOfMemoryError:
         raise
     except (OSError, RuntimeError) as error:
-        raise SamplerLost(f"The servers stopped taking weights: {error}") from error
+        raise SamplerLost(
+            f"The servers stopped taking weights, and their logs may say why. {error}"
+        ) from error
 
 
 class Depot:
@@ -125,6 +127,12 @@ class Depot:
     def __init__(self, model: ModelOptions, options: SamplerOptions, host: str, workers: int) -> None:
         self._model = model
         self._options = options
+        if folder := options.weights_dir:
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=folder).close()
+            except OSError as error:
+                raise UserError(f"rollout.weights_dir: cannot write to {folder}: {error.strerror}.") from None
         self._store: Any = listening_store(host)
         self._link = Link(host, self._store.port, uuid.uuid4().hex, workers)
         self._updates = 0

@@ -38,14 +38,21 @@ class Channel:
 
     def __init__(self, link: Link, *, sender: bool) -> None:
         self.link = link
-        # This fails at once if the store is gone, where torch would go on trying.
-        with socket.create_connection((link.host, link.port), timeout=60) as probe:
-            self._address = probe.getsockname()[0]
+        # This tells at once that the store is gone, where torch would go on trying, and print stack traces.
+        self._probe = socket.create_connection((link.host, link.port), timeout=60)
+        self._probe.setblocking(False)
         self.store = dist.TCPStore(link.host, link.port, timeout=datetime.timedelta(minutes=1))
         self.store.set_timeout(_TIMEOUT)
         self.rank = 0 if sender else self.store.add("ranks", 1)
         self._group: Any = None
         self._device = torch.device("cpu")
+
+    @property
+    def alive(self) -> bool:
+        try:
+            return bool(self._probe.recv(1))  # the store sends nothing, so this can only find the end
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
 
     def acknowledge(self, key: str) -> None:
         if self.store.add(f"{key}/count", 1) == self.link.workers:
@@ -71,19 +78,24 @@ class Channel:
             )
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
-        options._timeout, options._devices = _TIMEOUT, [gloo.create_device(hostname=self._address)]
+        options._timeout, options._devices = (
+            _TIMEOUT,
+            [gloo.create_device(hostname=self._probe.getsockname()[0])],
+        )
         self._group = gloo(store, self.rank, size, options)
         return self._device
 
     def broadcast(self, data: Tensor) -> None:
         work = self._group.broadcast(data, 0)
         while not work.is_completed():  # NCCL would wait out its timeout for a rank that has died
-            self.store.num_keys()
+            if not self.alive:
+                raise ConnectionError("the sampler has given up this update")
             time.sleep(0.001)
         work.wait()
 
     def close(self) -> None:
         _channels.pop(self.link, None)
+        self._probe.close()
         if self._device.type == "cuda":
             self._group.abort()
         self._group = None
@@ -96,11 +108,8 @@ _channels: dict[Link, Channel] = {}
 def channel_of(link: Link, *, sender: bool) -> Iterator[Channel]:
     """A channel lasts from one update to the next, until an update fails or its store is gone."""
     if link not in _channels:
-        for old in list(_channels.values()):
-            try:
-                old.store.num_keys()
-            except dist.DistError:
-                old.close()
+        for old in [channel for channel in _channels.values() if not channel.alive]:
+            old.close()
         _channels[link] = Channel(link, sender=sender)
     channel = _channels[link]
     try:

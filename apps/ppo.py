@@ -54,7 +54,8 @@ async def train(config: Config) -> None:
                     part.update(await actor.infer(part, objective.part_outputs))
                 part = objective.with_loss_weights(part)
                 if run.step > config.algorithm.critic_warmup:
-                    run.log(await actor.update(objective.for_actor(part), objective.actor_loss))
+                    moving = part if config.actor.router_aux_coef else objective.for_actor(part)
+                    run.log(await actor.update(moving, objective.actor_loss))
                 if critic:
                     run.log(await critic.update(part, objective.critic_loss(config.critic.clip)))
 

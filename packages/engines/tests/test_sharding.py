@@ -18,6 +18,7 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from rank_pool import RankPool
 from test_engine import CPU, WEIGHTED, gradients, make_batch, make_engine, plain_outputs
+from test_experts import plain_replay, routed_batch
 from test_score import plain_scores, save_classifier, texts
 from torch.distributed.fsdp import FSDPModule
 
@@ -577,3 +578,20 @@ def timeouts(_, path):
 
 def test_every_group_has_the_default_groups_timeout(pool):
     assert pool.run(4, timeouts, tiny_models.folder(), timeout=77) == [{77}] * 4
+
+
+def replay_and_update(_, path, options):
+    trains = TrainOptions(grad_clip=None, router_aux_coef=5, micro_batch_tokens=16, **options)
+    engine = Engine(
+        ModelOptions(path=path, dtype="float32"), trains, replay=True, device=CPU, distributed=True
+    )
+    metrics = engine.update(share(routed_batch(), trains.sequence_parallel), WEIGHTED)
+    return whole_gradients(engine), metrics
+
+
+@pytest.mark.parametrize("options", [{"recompute": True}, {"sequence_parallel": 2}], ids=str)
+def test_replay_and_the_auxiliary_loss_do_not_depend_on_the_layout(pool, options):
+    _, expected, figures = plain_replay("qwen3_moe", routed_batch(), 5)
+    for found, metrics in pool.run(2, replay_and_update, tiny_models.folder("qwen3_moe"), options):
+        torch.testing.assert_close(found, expected, **CLOSE)
+        assert {name: metrics[name] for name in figures} == pytest.approx(figures, rel=1e-4)

@@ -59,6 +59,17 @@ _FAMILIES = {
     "openai-gpt": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256},  # no cache
 }
 FAMILIES = list(_FAMILIES)
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+# Other routers, which only the tests of experts take.
+_FAMILIES |= {
+    "mixtral": _SIZES | {"num_local_experts": 4},
+    "glm4_moe": _SIZES
+    | _EXPERTS
+    | {"n_routed_experts": 4, "routed_scaling_factor": 2.5, "num_hidden_layers": 3},
+    "qwen3_5_moe_text": {k: v for k, v in _FAMILIES["qwen3_5_text"].items() if k != "intermediate_size"}
+    | _EXPERTS
+    | {"num_experts": 4, "shared_expert_intermediate_size": 16},
+}
 PACKED = ["llama", "qwen2", "qwen3", "gemma2", "gpt2", "granite", "qwen3_moe"]
 
 _HOME = tempfile.TemporaryDirectory()

@@ -289,3 +289,17 @@ def test_a_failing_step_reaches_its_callers():
     asyncio.run(load(sampler, broken, 1))
     with pytest.raises(FloatingPointError):
         generate(sampler, make_requests(2))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe_text"])
+def test_routes_are_those_of_a_plain_pass_also_for_cached_and_redone_tokens(family):
+    sampler, model = make_sampler(family, cache_tokens=60), tiny_models.plain(tiny_models.folder(family))
+    requests, seen = make_requests(6, router_replay=True), []
+    for layer in model.model.layers:
+        layer.mlp.gate.register_forward_hook(lambda _, __, output: seen.append(output[2]))
+    assert generate(sampler, make_requests(1))[0].routes is None
+    sampler._turn = asyncio.Lock()  # for another event loop
+    for request, completion in zip(requests, generate(sampler, requests), strict=True):
+        seen.clear()
+        assert_logp_is_plain(model, request, completion)
+        assert completion.routes.tolist() == torch.stack(seen, 1)[:-1].tolist()

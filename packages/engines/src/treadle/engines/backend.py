@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from treadle.engines import checkpoint
+from treadle.engines.experts import Balance
 from treadle.engines.memory import MemoryPlan
 from treadle.engines.optimizer import Optimizer
 from treadle.engines.packing import MicroBatch
@@ -35,6 +36,7 @@ class Backend(abc.ABC):
     memory: MemoryPlan
     packs: bool
     ulysses: Ulysses | None
+    balance: Balance | None = None  # for a mixture of experts, whose routing `run` adds to it
 
     def __init__(self, device: torch.device, ranks: Ranks) -> None:
         self._device, self._ranks = device, ranks

@@ -35,6 +35,7 @@ class Engine:
         head: `logp` for a policy, `value` for a critic. `score` is for a sequence classifier, such as a
             reward model, which only infers and reads only `tokens`.
         temperature: that of sampling. It is part of the policy.
+        replay: use the experts in the token field `routes`, `[tokens, layers, k]`, not the routers' own.
         distributed: be one rank of torch's default process group. All ranks then make the same calls in the
             same order, each with its own rows, if any; those that split passes get the same rows.
     """
@@ -46,6 +47,7 @@ class Engine:
         *,
         head: HeadKind = "logp",
         temperature: float = 1.0,
+        replay: bool = False,
         device: torch.device | None = None,
         distributed: bool = False,
     ) -> None:
@@ -53,6 +55,7 @@ class Engine:
         self._options = options or EngineOptions()
         self._head = head
         self._temperature = temperature
+        self._replay = replay
         if head == "score" and isinstance(options, TrainOptions):
             raise ValueError("a score head only infers: give it EngineOptions")
         if not distributed:
@@ -79,7 +82,7 @@ class Engine:
                 results[name][part.flat("place")] = found
 
         with self._on_device():
-            self._run(rows_with_loss(batch), finish)
+            self._run(rows_with_loss(batch, replay=self._replay), finish)
         return DataProto(
             batch.offsets, {name: self.backend.spread(results[name]).cpu() for name in sorted(results)}
         )
@@ -94,6 +97,8 @@ class Engine:
         scored = batch.select("tokens", "loss_mask", *loss.fields).where("loss_mask")
         tokens = sum(self._from_each_share(len(scored.flat("tokens"))))
         totals: dict[str, Tensor] = {}
+        rows, balance = rows_with_loss(batch, replay=self._replay), self.backend.balance
+        all_rows = sum(self._from_each_share(len(rows))) if balance else 0
 
         def evaluate(part: DataProto, outputs: Mapping[str, Tensor]) -> Tensor:
             for name in loss.outputs:
@@ -122,15 +127,17 @@ class Engine:
         def begin() -> None:
             totals.clear()
             optimizer.discard_gradient()
+            if balance:
+                balance.begin(all_rows)
 
         with self._on_device():
             self.place_optimizer()
-            self._run(rows_with_loss(batch), finish, begin)
+            self._run(rows, finish, begin)
             stepped = optimizer.step(self._options.lr if lr is None else lr)
         metrics: Metrics = {}
         for share in self._from_each_share({name: float(total) for name, total in totals.items()}):
             metrics |= {name: metrics.get(name, 0.0) + value for name, value in share.items()}
-        return metrics | stepped
+        return metrics | stepped | (balance.metrics(self._ranks.world) if balance else {})
 
     def place_optimizer(self) -> None:
         """Takes the optimizer's memory now, so that other engines on the device plan around it."""

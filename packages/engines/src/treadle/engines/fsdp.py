@@ -14,6 +14,7 @@ from torch import Tensor
 from treadle.engines import checkpoint, export, models
 from treadle.engines.backend import Backend, Finish, Tensors, lend
 from treadle.engines.classifier import Classifier
+from treadle.engines.experts import Balance
 from treadle.engines.lockstep import Lockstep
 from treadle.engines.memory import Costs, MemoryPlan
 from treadle.engines.network import HeadKind, Network
@@ -52,6 +53,9 @@ class FsdpBackend(Backend):
                 raise UserError(f"model.path: {model.path} has no trainable parameters.")
             costs = Costs.of(self.network) if trains else None
         self.packs = models.packs(loaded)
+        coefficient = options.router_aux_coef if isinstance(options, TrainOptions) else 0.0
+        self._routers = routers = models.routers_of(loaded, "router_aux_coef" if coefficient else None)
+        self.balance = Balance(routers.layers, routers.experts, coefficient, device) if routers else None
         self._filler_token = int(models.probe_tokens(loaded, 1))
         self.ulysses = None
         if ranks.sequence.size > 1:
@@ -130,14 +134,31 @@ class FsdpBackend(Backend):
         self._lockstep.begin_pass(again=again)
 
     def _pass(self, micro: MicroBatch, finish: Finish) -> None:
-        hidden = self.network(sources=micro.sources, **micro.inputs)
-        # A filler has no sources, so its sum is a zero that reaches every block.
-        loss = finish(micro, hidden) if micro.rows else hidden.sum()
-        del hidden
-        if loss is not None and torch.is_grad_enabled():
-            loss.backward()
-        elif self._sharding:
-            self._sharding.end_pass()
+        with self._watching(micro.routes) as routed:
+            hidden = self.network(sources=micro.sources, **micro.inputs)
+            # A filler has no sources, so its sum is a zero that reaches every block.
+            loss = finish(micro, hidden) if micro.rows else hidden.sum()
+            del hidden
+            if loss is not None and torch.is_grad_enabled():
+                (loss + self._balance_loss(micro, routed) if routed and micro.rows else loss).backward()
+            elif self._sharding:
+                self._sharding.end_pass()
+
+    def _watching(self, routes: Tensor | None) -> contextlib.AbstractContextManager[dict[int, models.Routed]]:
+        routers = models.routers_of(self.network.model, None if routes is None else "rollout.router_replay")
+        if routers and routes is not None and routes.shape[1:] != (routers.layers, routers.top_k):
+            raise ValueError(f"routes must be [tokens, {routers.layers}, {routers.top_k}] for this model")
+        return routers.watching(routes) if routers else contextlib.nullcontext({})
+
+    def _balance_loss(self, micro: MicroBatch, routed: dict[int, models.Routed]) -> Tensor | float:
+        assert self._routers
+        assert self.balance
+        rows, reduce = micro.owners(), self.ulysses.add_up if self.ulysses else None
+        loss: Tensor | float = 0.0
+        for layer, (logits, _, chosen) in routed.items():
+            probs = self._routers.probabilities(logits[micro.sources])
+            loss = loss + self.balance.add(layer, probs, chosen[micro.sources], *rows, reduce)
+        return loss
 
     def _filler(self) -> MicroBatch:
         return filler(self._filler_token, self.packs, self._device)

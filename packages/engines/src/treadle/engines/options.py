@@ -51,6 +51,9 @@ class TrainOptions(EngineOptions):
     offload_optimizer: bool | None = option(
         None, "Keep and step the optimizer on the host; null does if needed."
     )
+    router_aux_coef: float = option(
+        0.0, "The weight of the loss that spreads each row over the experts.", ge=0
+    )
 
     def __post_init__(self) -> None:
         if not all(0 <= beta < 1 for beta in self.betas):

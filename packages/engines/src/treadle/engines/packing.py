@@ -22,6 +22,14 @@ class MicroBatch:
     inputs: dict[str, Any]  # the model's arguments
     sources: Tensor  # for each token with a loss, row after row: the flat input position that predicts it
     held: Tensor | None = None  # where ranks split a pass: which of those tokens `sources` has
+    lengths: tuple[int, ...] = ()  # how many of those tokens each row has
+    routes: Tensor | None = None  # [flat input positions, layers, k]: the experts to replay
+
+    def owners(self) -> tuple[Tensor, Tensor]:
+        """For each of `sources` its place in `rows`, and `lengths` as a tensor."""
+        lengths = torch.tensor(self.lengths, device=self.sources.device)
+        owners = torch.repeat_interleave(lengths, output_size=sum(self.lengths))
+        return owners if self.held is None else owners[self.held], lengths
 
 
 @dataclass(frozen=True)
@@ -29,9 +37,22 @@ class Row:
     index: int
     tokens: np.ndarray  # up to the one before the last token with a loss
     sources: np.ndarray  # the position before each token with a loss
+    routes: np.ndarray | None = None  # [tokens, layers, k]
+
+    @functools.cached_property
+    def keys(self) -> np.ndarray:
+        """Rows share a prefix only as far as these are equal."""
+        if self.routes is None:
+            return self.tokens
+        routes = self.routes.reshape(len(self.tokens), -1)
+        return self.tokens + routes @ np.random.default_rng(0).integers(2**62, size=routes.shape[1])
 
 
-def rows_with_loss(batch: DataProto) -> list[Row]:
+def rows_with_loss(batch: DataProto, *, replay: bool = False) -> list[Row]:
+    """With `replay`, they have the token field `routes`."""
+    if replay and len(batch) and "routes" not in batch:
+        raise ValueError("router replay needs the sampler's `routes`, and the batch has none")
+    routes = batch.flat("routes").numpy(force=True) if replay and len(batch) else None
     tokens, mask = batch.flat("tokens").numpy(force=True), batch.flat("loss_mask").numpy(force=True)
     offsets = batch.offsets.tolist()
     rows = []
@@ -40,7 +61,11 @@ def rows_with_loss(batch: DataProto) -> list[Row]:
         if len(sources) and sources[0] < 0:
             raise ValueError(f"row {index} has a loss on its first token, which nothing predicts")
         if len(sources):
-            rows.append(Row(index, tokens[start : start + sources[-1] + 1].astype(np.int64), sources))
+            read = slice(start, start + sources[-1] + 1)
+            if routes is not None and routes[read].min() < 0:
+                raise ValueError(f"row {index} lacks the routes of some tokens")
+            own = None if routes is None else routes[read]
+            rows.append(Row(index, tokens[read].astype(np.int64), sources, own))
     return rows
 
 
@@ -53,8 +78,8 @@ def filler(token: int, packed: bool, device: torch.device) -> MicroBatch:
 def pack(rows: list[Row], budget: int, device: torch.device) -> Iterator[MicroBatch]:
     """Prefix trees of at most `budget` tokens: what rows have in common at their start is there once."""
     # In dictionary order, no earlier row shares more with a row than the one just before it.
-    rows = sorted(rows, key=lambda row: row.tokens.tobytes())
-    shared = [0, *(_common_prefix(a.tokens, b.tokens) for a, b in itertools.pairwise(rows))]
+    rows = sorted(rows, key=lambda row: row.keys.tobytes())
+    shared = [0, *(_common_prefix(a.keys, b.keys) for a, b in itertools.pairwise(rows))]
     start = 0
     while start < len(rows):
         end, size = start + 1, len(rows[start].tokens)
@@ -82,7 +107,8 @@ def pad(rows: list[Row], budget: int, device: torch.device) -> Iterator[MicroBat
         mask = np.stack([np.arange(width) < len(row.tokens) for row in part]).astype(np.int64)
         inputs = {"input_ids": _join([tokens], device), "attention_mask": _join([mask], device)}
         sources = _join([i * width + row.sources for i, row in enumerate(part)], device)
-        yield MicroBatch([row.index for row in part], inputs | {"use_cache": False}, sources)
+        kept = [np.arange(width).clip(max=len(row.tokens) - 1) for row in part]
+        yield _micro_batch(part, kept, inputs | {"use_cache": False}, sources)
         start += len(part)
 
 
@@ -102,7 +128,19 @@ def _tree(rows: list[Row], shared: list[int], device: torch.device) -> MicroBatc
     segments = Segments.from_counts(keys, [*map(len, paths)], [*map(len, tokens)], device)
     attend = functools.partial(attention, segments=segments)
     inputs = packed_inputs(_join(tokens, device), _join(positions, device), attend)
-    return MicroBatch([row.index for row in rows], inputs, _join(sources, device))
+    return _micro_batch(rows, [slice(common, None) for common in shared], inputs, _join(sources, device))
+
+
+def _micro_batch(rows: list[Row], kept: list[Any], inputs: dict[str, Any], sources: Tensor) -> MicroBatch:
+    """`kept` indexes the tokens of each row that lie in the inputs."""
+    routes = [row.routes[part] for row, part in zip(rows, kept, strict=True) if row.routes is not None]
+    return MicroBatch(
+        [row.index for row in rows],
+        inputs,
+        sources,
+        lengths=tuple(len(row.sources) for row in rows),
+        routes=_join(routes, sources.device) if routes else None,
+    )
 
 
 def _common_prefix(a: np.ndarray, b: np.ndarray) -> int:

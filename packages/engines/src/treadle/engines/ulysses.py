@@ -45,7 +45,11 @@ class Ulysses:
         tokens, positions = (F.pad(x, (0, -len(x) % size)).view(size, -1)[rank] for x in (tokens, positions))
         held = (micro.sources // len(tokens) == rank).nonzero()[:, 0]
         inputs = models.packed_inputs(tokens, positions, attend)
-        return MicroBatch(micro.rows, inputs, micro.sources[held] % len(tokens), held)
+        routes = micro.routes
+        if routes is not None:
+            routes = F.pad(routes, (0, 0, 0, 0, 0, -len(routes) % size)).chunk(size)[rank]
+        sources = micro.sources[held] % len(tokens)
+        return dataclasses.replace(micro, inputs=inputs, sources=sources, held=held, routes=routes)
 
     def hollow(self, micro: MicroBatch) -> MicroBatch:
         """Exchanges as much as the slice `micro` does, but computes and keeps next to nothing."""
@@ -59,13 +63,17 @@ class Ulysses:
             return self._attend(shaped, len(tokens) * self._group.size, *widened)[:2].clone()
 
         inputs, nothing = models.packed_inputs(tokens[:2], positions[:2], attend), micro.sources[:0]
-        return dataclasses.replace(micro, inputs=inputs, sources=nothing, held=nothing)
+        return dataclasses.replace(micro, inputs=inputs, sources=nothing, held=nothing, routes=None)
 
     def join(self, values: Tensor, held: Tensor, length: int) -> Tensor:
         """Every rank's values for the tokens that it holds. A gradient flows only to this rank's."""
         joined = values.new_zeros(length).index_put_((held,), values.detach())
-        self._lockstep.call(dist.all_reduce, joined, group=self._group.handle)
+        self.add_up(joined)
         return joined.index_put((held,), values)
+
+    def add_up(self, values: Tensor) -> None:
+        """Over the ranks, in place."""
+        self._lockstep.call(dist.all_reduce, values, group=self._group.handle)
 
     def _attend(
         self, attend: models.Attend, length: int, q: Tensor, k: Tensor, v: Tensor, **options: Any

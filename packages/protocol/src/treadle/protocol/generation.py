@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+
 from treadle.protocol.options import option
 
 # "stop" is an end-of-sequence id or a stop string; "length" is `max_tokens` or a full context.
@@ -20,6 +22,7 @@ class Sampling:
     top_p: float = option(1.0, "Draw from the likeliest tokens that reach this probability.", gt=0, le=1)
     top_k: int | None = option(None, "Draw from this many likeliest tokens; null for all.", ge=1)
     stop: tuple[str, ...] = option((), "Strings that end a response. Their tokens are kept.")
+    router_replay: bool = option(False, "Note each token's experts, and train the actor with the same ones.")
 
     def __post_init__(self) -> None:
         if isinstance(self.stop, str) or "" in self.stop:
@@ -45,3 +48,5 @@ class Completion:
     logp: list[float]  # after temperature (1 when greedy), before top-p and top-k
     versions: list[int]  # of the weights that chose each token
     stop_reason: StopReason
+    # With `router_replay`, the experts of the prompt's tokens and of all new ones but the last.
+    routes: np.ndarray | None = field(default=None, compare=False)  # [tokens, layers, k]

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from treadle.protocol import Completion, Request, Sampling, StopReason
 from treadle.rollout.sampler import Sampler
 
@@ -16,6 +18,7 @@ class Transcript:
     logp: list[float] = field(default_factory=list)  # 0 where not sampled
     versions: list[int] = field(default_factory=list)  # -1 where not sampled
     stop_reason: StopReason | None = None
+    routes: np.ndarray | None = field(default=None, compare=False)  # of the first tokens, for router replay
 
     def observe(self, tokens: Sequence[int]) -> None:
         """Appends tokens that the model is shown."""
@@ -31,6 +34,9 @@ class Transcript:
         self.logp += completion.logp
         self.versions += completion.versions
         self.stop_reason = completion.stop_reason
+        if completion.routes is not None:  # earlier turns keep the experts that they were sampled with
+            known = completion.routes[:0] if self.routes is None else self.routes
+            self.routes = np.concatenate([known, completion.routes[len(known) :]])
 
     @property
     def response(self) -> list[int]:

@@ -4,6 +4,8 @@ import random
 import sys
 from collections.abc import Callable, Container
 
+import numpy as np
+
 from treadle.protocol import Completion, Request, StopReason, UserError
 
 
@@ -19,6 +21,8 @@ class Job:
         self._prompt_length = len(self.tokens)
         self._logp: list[float] = []
         self._versions: list[int] = []
+        self._routes: list[np.ndarray] = []
+        self.routed = 0  # the tokens whose experts are noted
         # A token holds at least one byte. One more keeps a leading space from being stripped.
         self._stop_window = max((len(text.encode()) + 1 for text in self.sampling.stop), default=0)
 
@@ -26,6 +30,12 @@ class Job:
         self.tokens.append(token)
         self._logp.append(logp)
         self._versions.append(version)
+
+    def note_routes(self, routes: np.ndarray) -> None:
+        """Takes the experts of the last tokens. One that is computed again keeps those that it first had."""
+        if new := len(self.tokens) - self.routed:
+            self._routes.append(routes[-new:].copy())
+            self.routed += new
 
     def stop_reason(self, stop_ids: frozenset[int], decode: Callable[[list[int]], str]) -> StopReason | None:
         """Why the last token ends the job, if it does."""
@@ -38,7 +48,8 @@ class Job:
         return "length" if len(self.tokens) >= self.limit else None
 
     def completion(self, reason: StopReason) -> Completion:
-        return Completion(self.tokens[self._prompt_length :], self._logp, self._versions, reason)
+        routes = np.concatenate(self._routes)[: len(self.tokens) - 1] if self._routes else None
+        return Completion(self.tokens[self._prompt_length :], self._logp, self._versions, reason, routes)
 
 
 def new_job(request: Request, running: Container[str], vocabulary: int, context: int | None) -> Job:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from treadle.protocol import DataProto, UserError
-from treadle.rollout import Score
+from treadle.rollout import Score, Transcript
 from treadle.trainer.config import Needs
 from treadle.trainer.data import Prompt
 from treadle.trainer.episodes import Episode
@@ -111,11 +111,20 @@ def as_batch(episodes: list[Episode], greedy: list[Episode], needs: Needs) -> Da
             "turns": [row for numbers, _ in turns for row in numbers],
             "turn_rewards": [row for _, rewards in turns for row in rewards],
         }
+    if needs.routes:
+        tokens["routes"] = [_routes(transcript) for transcript in transcripts]
     batch = DataProto.from_lists(tokens, rows)
     if needs.reward_parts:
         parts = [[score.get(name, 0.0) for name in needs.reward_parts] for score in scores]
         batch["reward_components"] = torch.tensor(parts)
     return batch
+
+
+def _routes(row: Transcript) -> np.ndarray:
+    """The last tokens, which no sampler has read, get -1."""
+    if row.routes is None:
+        raise ValueError("the sampler gave no routes for a row")
+    return np.pad(row.routes, ((0, len(row.tokens) - len(row.routes)), (0, 0), (0, 0)), constant_values=-1)
 
 
 def _turns(episode: Episode) -> tuple[list[np.ndarray], list[np.ndarray]]:

@@ -5,6 +5,7 @@ import contextlib
 import statistics
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import replace
 
 import transformers
 
@@ -49,7 +50,8 @@ class Run:
         self, config: Config, needs: Needs, player: Episodes, cleanup: contextlib.AsyncExitStack
     ) -> None:
         self._config = config
-        self._needs = needs
+        routes = config.rollout.router_replay
+        self._needs = replace(needs, routes=routes, bulk=(*needs.bulk, "routes", "images"))
         self._cleanup = cleanup
         minutes = config.run.max_minutes
         self._deadline = began() + 60 * minutes if minutes else None

@@ -16,11 +16,14 @@ from treadle.engines.models.loading import (
     stop_ids,
 )
 from treadle.engines.models.probing import agree, probe_tokens
+from treadle.engines.models.routing import Routed, Routers, has_experts, routers_of
 
 __all__ = [
     "Attend",
     "ModelOptions",
     "Recomputation",
+    "Routed",
+    "Routers",
     "adapt",
     "agree",
     "blocks_of",
@@ -31,6 +34,7 @@ __all__ = [
     "context_length",
     "default_device",
     "free_memory",
+    "has_experts",
     "load_config",
     "load_model",
     "load_tokenizer",
@@ -39,6 +43,7 @@ __all__ = [
     "place",
     "probe_tokens",
     "read_model",
+    "routers_of",
     "share_host",
     "single_row",
     "stop_ids",

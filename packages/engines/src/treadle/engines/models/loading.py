@@ -14,6 +14,7 @@ from treadle.engines.models.attention import keep_soft_cap, packs, plug_in_atten
 from treadle.engines.models.device import compute_dtype
 from treadle.engines.models.fusion import fuse_layers, fuse_rotations
 from treadle.engines.models.probing import is_causal
+from treadle.engines.models.routing import take_over_routers
 from treadle.protocol import UserError, option
 
 if TYPE_CHECKING:
@@ -106,6 +107,7 @@ def adapt(model: PreTrainedModel, options: ModelOptions, *, classifier: bool = F
         raise UserError(f"model.path: the tokens of {options.path} see later ones, so it is no causal model.")
     keep_soft_cap(model)
     if not classifier:
+        take_over_routers(model)
         plug_in_attention(model)
     fuse_layers(model)
     if packs(model) and model.device.type == "cpu" and not options.compile:  # the compiler fuses them itself

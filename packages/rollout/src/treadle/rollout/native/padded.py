@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from treadle.engines.models import agree, probe_tokens
+from treadle.engines.models import agree, probe_tokens, routers_of
 from treadle.protocol import Request
 from treadle.rollout.job import Job
 
@@ -99,16 +99,29 @@ class _Cohort:
             new = torch.tensor([job.tokens[-1:] for job in self.jobs], device=device)
             self._tokens = torch.cat([self._tokens, new], 1)
             self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
-            return self._forward()
+            return self._noting_routes(range(len(self.jobs)))
         # Equal prompts are computed once, and the cache is then copied for each job.
         prompts: dict[tuple[int, ...], int] = {}
         rows = [prompts.setdefault(tuple(job.tokens), len(prompts)) for job in self.jobs]
         width = max(map(len, prompts))
         self._tokens = torch.tensor([p[:1] * (width - len(p)) + p for p in prompts], device=device)
         self._mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=device)
-        logits = self._forward()
+        logits = self._noting_routes(rows)
         self._select(rows)
         return logits[rows]
+
+    def _noting_routes(self, rows: Sequence[int]) -> Tensor:
+        """`_forward`, where `rows` are those of the jobs."""
+        routers = routers_of(self._model)
+        if routers is None or not any(job.sampling.router_replay for job in self.jobs):
+            return self._forward()
+        with routers.watching() as seen:
+            logits = self._forward()
+            routes = routers.routes(seen).unflatten(0, (len(logits), -1)).cpu().numpy()
+        for job, row in zip(self.jobs, rows, strict=True):
+            if job.sampling.router_replay:
+                job.note_routes(routes[row])
+        return logits
 
     def _forward(self) -> Tensor:
         if not self._cached:

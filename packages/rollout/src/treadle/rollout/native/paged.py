@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from treadle.engines.models import packed_inputs
+from treadle.engines.models import packed_inputs, routers_of
 from treadle.kernels import Segments, attention
 from treadle.rollout.job import Job
 from treadle.rollout.native.graphs import DecodeGraphs
-from treadle.rollout.native.scheduler import Scheduler
+from treadle.rollout.native.scheduler import Pass, Scheduler
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -30,23 +30,31 @@ class PagedDecoder:
         self._cache_tokens = cache_tokens
         self._pass_tokens = pass_tokens
         self._cache: list[tuple[Tensor, Tensor]] = []  # for each call of attention: [slots, heads, size]
+        self._routers = routers_of(model)
+        self._routes: Tensor | None = None  # the experts of each slot's token: [slots, layers, k]
         self.reset(free=True)
 
     def reset(self, *, free: bool = False) -> None:
         self._scheduler = Scheduler(self._cache_tokens, self._pass_tokens)
         if free:
             self._cache.clear()
+            self._routes = None
             self._graphs = DecodeGraphs(self._logits, self._device)
 
     def step(self, jobs: Sequence[Job]) -> tuple[list[Job], Tensor]:
         plan = self._scheduler.plan(jobs)
-        if (logits := self._graphs.run(plan)) is not None:
-            return plan.ready, logits
+        if (logits := self._graphs.run(plan)) is None:
+            logits = self._run(plan)
+        if self._routes is not None:
+            _note_routes(self._routes, jobs, plan)
+        return plan.ready, logits
+
+    def _run(self, plan: Pass) -> Tensor:
         columns = torch.tensor([plan.tokens, plan.positions, plan.writes]).to(self._device, non_blocking=True)
         keys = torch.frombuffer(bytearray().join(plan.paths), dtype=torch.int32)
         segments = Segments.from_counts(keys, [*map(len, plan.paths)], plan.counts, self._device)
         lasts = torch.tensor(plan.lasts, dtype=torch.long).to(self._device, non_blocking=True)
-        return plan.ready, self._logits(columns, segments, lasts)
+        return self._logits(columns, segments, lasts)
 
     def _logits(self, columns: Tensor, segments: Segments, lasts: Tensor) -> Tensor:
         tokens, positions, writes = columns
@@ -61,7 +69,28 @@ class PagedDecoder:
                 q, keys.index_copy_(0, writes, k), values.index_copy_(0, writes, v), segments, **options
             )
 
-        return self._model(**packed_inputs(tokens, positions, attend), logits_to_keep=lasts).logits[0]
+        inputs = packed_inputs(tokens, positions, attend) | {"logits_to_keep": lasts}
+        if self._routers is None:
+            return self._model(**inputs).logits[0]
+        with self._routers.watching() as seen:
+            logits, routes = self._model(**inputs).logits[0], self._routers.routes(seen)
+        if self._routes is None:
+            self._routes = _empty(self._cache_tokens + 1, routes)
+        self._routes.index_copy_(0, writes, routes)
+        return logits
+
+
+def _note_routes(table: Tensor, jobs: Sequence[Job], plan: Pass) -> None:
+    """They are read from the slots, since another job may have computed the prefix."""
+    new = {
+        job: path[job.routed :]
+        for job, path in zip(jobs, plan.paths, strict=False)
+        if job.sampling.router_replay and job.routed < len(path) == len(job.tokens)
+    }
+    if new:
+        slots = torch.frombuffer(bytearray().join(new.values()), dtype=torch.int32).to(table.device)
+        for job, routes in zip(new, table[slots].cpu().split([*map(len, new.values())]), strict=True):
+            job.note_routes(routes.numpy())
 
 
 def _empty(slots: int, like: Tensor) -> Tensor:

@@ -139,6 +139,8 @@ class NativeSampler:
 
     def _new_job(self, request: Request) -> Job:
         job = new_job(request, self._jobs, self._vocabulary, self._context)
+        if request.sampling.router_replay:
+            models.routers_of(self._model, needed_by="rollout.router_replay")
         if job.limit > self.cache_tokens:
             raise UserError(
                 f"A prompt and its response may take {job.limit:,} tokens, and the KV cache holds "

@@ -79,6 +79,7 @@ class EngineHandle:
         shares = self.options.shares(len(ranks.workers))
         rows = balanced_rows(batch, max(shares) + 1)
         names = ("tokens", "loss_mask", *fields)
+        names += tuple(name for name in ("routes", "images") if name in batch)
         if REFERENCES in batch:
             names = (REFERENCES, *(name for name in names if name in batch))
         needed = batch.select(*names)

@@ -76,6 +76,7 @@ class Worker:
             options,
             head="value" if role == "critic" else "logp",
             temperature=self._config.rollout.temperature,
+            replay=role == "actor" and self._config.rollout.router_replay,
             device=self._device,
             distributed=self._config.cluster.kind != "local",
         )

@@ -175,6 +175,11 @@ class Config:
             raise UserError(
                 "rollout.temperature: greedy responses leave nothing to learn from. Set it above 0."
             )
+        if self.rollout.router_replay and self.rollout.backend != "native":
+            raise UserError(
+                f"rollout.router_replay: {self.rollout.backend} gives treadle no routes. "
+                "Set rollout.backend=native."
+            )
         self._check_cluster()
         if not self.data.val:
             refuse_unused(self, "validation", "without data.val")
@@ -221,7 +226,8 @@ class Config:
     @property
     def validation_sampling(self) -> Sampling:
         own = {name: getattr(self.validation, name) for name in ("temperature", "top_p", "top_k")}
-        return replace(self.rollout, max_tokens=self.validation.max_tokens or self.rollout.max_tokens, **own)
+        own["max_tokens"] = self.validation.max_tokens or self.rollout.max_tokens
+        return replace(self.rollout, router_replay=False, **own)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -231,6 +237,7 @@ class Needs:
     columns: tuple[str, ...] = ()  # of the data
     greedy_scores: bool = False
     turns: bool = False
+    routes: bool = False
     reward_parts: tuple[str, ...] = ()
     filter_by: str | None = None  # an entry of the score that must vary within a group
     filter_rounds: int = 1

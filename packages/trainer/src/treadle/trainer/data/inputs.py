@@ -25,7 +25,7 @@ class Inputs:
 
 
 def read_tokenizer(config: Config) -> Any:
-    models.load_config(config.model)  # its errors are the clearer ones
+    _check_model(config)  # its errors are the clearer ones
     tokenizer = models.load_tokenizer(config.model)
     _set_chat_template(tokenizer, config.data)
     return tokenizer
@@ -67,6 +67,18 @@ def read_inputs(
         )
     order = PromptOrder(prompts["train"], shuffle=config.data.shuffle, seed=config.run.seed)
     return Inputs(tokenizer, order, prompts["val"], longest, dropped)
+
+
+def _check_model(config: Config) -> None:
+    """Refuses keys that are for another kind of model."""
+    if not models.has_experts(models.load_config(config.model)):
+        keys = {
+            f"{name}.router_aux_coef": getattr(part, "router_aux_coef", 0)
+            for name, part in vars(config).items()
+        }
+        for key, value in (keys | {"rollout.router_replay": config.rollout.router_replay}).items():
+            if value:
+                raise UserError(f"{key}: this has no effect, as {config.model.path} has no experts.")
 
 
 def _set_chat_template(tokenizer: Any, options: DataOptions) -> None:

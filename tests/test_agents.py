@@ -9,9 +9,9 @@ import tiny_models
 import torch
 import transformers
 
-from treadle.protocol import UserError
+from treadle.protocol import Completion, UserError
 from treadle.rollout import Transcript
-from treadle.trainer import AlgorithmOptions, CorrectionOptions, Objective, load_config
+from treadle.trainer import AlgorithmOptions, CorrectionOptions, Needs, Objective, load_config
 from treadle.trainer.batching import as_group, join_groups
 from treadle.trainer.data import Prompt
 from treadle.trainer.episodes import Episode
@@ -38,6 +38,9 @@ async def forgetful(base_url, api_key, messages, ground_truth):
             answer = await http.post(f"{base_url}/chat/completions", json=request)
             reply = (await answer.json())["choices"][0]["message"]["content"]
     return len(reply)
+
+def mixed(ground_truth):
+    return [1, {"score": 2, "a": 4}, {"score": 3, "a": 6, "b": 1}, 4, {"score": 5}][int(ground_truth) % 5]
 
 def look_up(word: str) -> str:
     """finds a word."""
@@ -80,6 +83,24 @@ def test_an_outside_agents_rows_and_failures_and_its_reward_beside_a_function(tr
     assert step["training/rollout_probs_diff_mean"] < 1e-4
     assert validation["val-aux/val/reward/failures"] == 1
     assert [sample["failure"] is None for sample in samples("val_000000")] == [True, True, True, False, True]
+
+
+@pytest.mark.parametrize("at_once", [4, 8])
+def test_validation_scores_each_row_once_and_averages_a_key_over_the_rows_that_have_it(train, at_once):
+    sizes = [f"rollout.max_sequences={at_once}", f"run.prompts_per_step={at_once}"]
+    first, _ = train("reward.function=own.py:mixed", "data.val=val.jsonl", "run.steps=1", *sizes)
+    assert [sample["reward"] for sample in samples("val_000000")] == [1, 2, 3, 4, 5]
+    assert [first[f"val-aux/val/{name}/mean@1"] for name in "ab"] == [5, 1]
+    assert first["val-core/val/reward/mean@1"] == 3
+
+
+def test_the_end_id_is_trained_in_a_reply_and_not_in_a_prompt():
+    row, end = Transcript(), tiny_models.EOS
+    for _ in range(2):
+        row.observe([7, end])
+        row.act(Completion([7, end], [-1.0, -1.0], [0, 0], "stop"))
+    episode = Episode(0, Prompt("here", [7, end], "set", None, {}, {}), [row], "", {"score": 1.0}, None)
+    assert as_group([episode], Needs()).batch.flat("loss_mask").tolist() == [False, False, True, True] * 2
 
 
 def advantages_of(lengths, scores, **options):

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import shutil
 import socket
 import subprocess
 import tempfile
@@ -29,11 +28,11 @@ from treadle.rollout import (
 )
 from treadle.rollout.rewards import code_tests
 
+PROBE = "bwrap --unshare-all --unshare-user --disable-userns --ro-bind / / --proc /proc python3 -c pass"
+if os.getuid() == 0:
+    PROBE = f"setpriv --reuid=65534 --regid=65534 --clear-groups {PROBE}"
 needs_bubblewrap = pytest.mark.skipif(
-    not shutil.which("bwrap")
-    or subprocess.call(
-        ["bwrap", "--unshare-all", "--disable-userns", "--unshare-user", "--ro-bind", "/", "/", "true"]
-    ),
+    subprocess.call(PROBE, shell=True, cwd="/", env={"PATH": "/usr/local/bin:/usr/bin:/bin"}) != 0,
     reason="bubblewrap 0.8 does not run here",
 )
 

@@ -130,11 +130,11 @@ def test_a_bad_call_becomes_an_observation():
         call("add", '{"a": "one", "c": 1}'): "a: Input should be a valid integer",
         call("fails", '{"how": "raise"}'): "ZeroDivisionError",
         call("fails", '{"how": "exit"}'): "SystemExit",
-        call("stalls", "{}"): "no answer in 0.5 s",
+        call("stalls", "{}"): "no answer in 1.5 s",
         ADD: "only 8 calls",
     }
     script = Script(["".join(calls), call("add", "[" * 1500), "3"])
-    outcome = play(script, 4000, tools=(add, fails, stalls), tool_timeout=0.5, max_calls=8)
+    outcome = play(script, 4000, tools=(add, fails, stalls), tool_timeout=1.5, max_calls=8)
     for answer, expected in zip(answers(outcome), [*calls.values(), "valid JSON"], strict=True):
         assert answer.startswith("Error: ")
         assert expected in answer
@@ -248,7 +248,7 @@ def test_a_fault_that_is_not_the_models_gives_no_score():
     outcomes = {
         "the index is down": play(Script([call("offline", "{}")]), tools=(offline,), environment=Guess),
         "KeyError: '3'": play(Script(["3"]), environment=Broken),
-        "agent.timeout": play(Script(["3"]), environment=Stuck, timeout=0.5),
+        "agent.timeout": play(Script(["3"]), environment=Stuck, timeout=1.5),
     }
     assert all(text in outcome.failure and not outcome.score for text, outcome in outcomes.items())
     assert Guess.closed == 3

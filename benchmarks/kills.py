@@ -17,7 +17,7 @@ import psutil
 APP = Path(__file__).parent.parent / "apps/ppo.py"
 
 
-def kill_after(run: subprocess.Popen[bytes], mark: Path, seconds: float) -> list[psutil.Process]:
+def kill_after(run: subprocess.Popen[bytes], mark: Path, seconds: float) -> list[str]:
     """Kills it `seconds` after `mark` appears, or from now if that exists. Returns what outlives it."""
     while not mark.exists() and run.poll() is None:
         time.sleep(0.005)
@@ -25,7 +25,8 @@ def kill_after(run: subprocess.Popen[bytes], mark: Path, seconds: float) -> list
     family = psutil.Process(run.pid).children(recursive=True)
     run.kill()
     run.wait()
-    return [p for p in psutil.wait_procs(family, timeout=10)[1] if p.status() != psutil.STATUS_ZOMBIE]
+    alive = psutil.wait_procs(family, timeout=10)[1]
+    return [" ".join(p.cmdline())[:200] for p in alive if p.status() != psutil.STATUS_ZOMBIE]
 
 
 def main() -> None:
@@ -54,7 +55,7 @@ def main() -> None:
         ours, theirs = (
             [f.read_bytes() for f in sorted(d.glob("model/*.safetensors"))] for d in (broken, whole)
         )
-    report = {"kills": own.kills, "during_a_save": saving, "left": [process.name() for process in left]}
+    report = {"kills": own.kills, "during_a_save": saving, "left": left}
     print(json.dumps(report | {"same_weights": bool(ours) and ours == theirs}))
     sys.exit(ours != theirs or bool(left))
 

@@ -13,8 +13,6 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
-import psutil
-
 from treadle.engines import models
 from treadle.protocol import UserError
 from treadle.trainer.cluster import ray_reaper
@@ -61,13 +59,12 @@ async def ray_session(options: ClusterOptions, say: Callable[[str], None]) -> As
 
 
 def _start_private(cleanup: contextlib.ExitStack) -> None:
-    ids = [os.getpid(), *(child.pid for child in psutil.Process().children())]
-    command = [sys.executable, "-P", ray_reaper.__file__, *map(str, ids)]
-    reaper = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
-    cleanup.enter_context(reaper)
-    _init(address="local", include_dashboard=False, num_cpus=models.usable_cpus())
-    assert reaper.stdin
-    reaper.stdin.write(b"\n")
+    instance = secrets.token_hex(8)
+    command = [sys.executable, "-P", ray_reaper.__file__, instance]
+    cleanup.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
+    # The second keeps a process that sets its own title from overwriting its environment.
+    with _environment({ray_reaper.MARK: instance, "SPT_NOENV": "1"}):
+        _init(address="local", include_dashboard=False, num_cpus=models.usable_cpus())
 
 
 async def _join(address: str, deadline: float) -> None:

@@ -43,7 +43,9 @@ class ServerProcess:
         self._reservation.bind(("127.0.0.1", 0))
         self.port: int = self._reservation.getsockname()[1]
         # A Unix socket's path has room for about 100 characters, which a long TMPDIR would use up.
-        self._scratch = tempfile.TemporaryDirectory(prefix="treadle-", dir="/tmp", ignore_cleanup_errors=True)
+        self._scratch = tempfile.TemporaryDirectory(
+            prefix="treadle-server-", dir="/tmp", ignore_cleanup_errors=True
+        )
         self.scratch = Path(self._scratch.name)
         self.log = logs / f"{name}-{self.port}.log"
         self._process: subprocess.Popen[bytes] | None = None

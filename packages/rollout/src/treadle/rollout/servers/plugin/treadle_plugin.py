@@ -63,13 +63,13 @@ class Channel:
         if self._group is not None:
             return self._device
         size = self.link.workers + 1
-        mine = [torch.cuda.nccl.version(), _uuid(device)] if device.type == "cuda" else [None, None]
+        nccl: Any = dist.ProcessGroupNCCL if device.type == "cuda" else None
+        mine = [nccl.get_runtime_nccl_version(), _uuid(device)] if nccl else [None, None]
         self.store.set(f"device/{self.rank}", json.dumps(mine))
         ends = [json.loads(self.store.get(f"device/{rank}")) for rank in range(size)]
         store = dist.PrefixStore("group", self.store)
         # NCCL refuses two ranks on one GPU, and ranks whose versions of it differ.
         if len({gpu for _, gpu in ends}) == size and all(version == ends[0][0] for version, _ in ends):
-            nccl: Any = dist.ProcessGroupNCCL
             self._group, self._device = nccl(store, self.rank, size, _TIMEOUT), device
             return device
         if device.type == "cuda":

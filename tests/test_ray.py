@@ -46,6 +46,7 @@ from helpers.letters import VOWELS, trouble
 
 def vowels(solution_str):
     trouble("kill sampler", lambda: os.kill(os.getppid(), signal.SIGKILL))
+    trouble("slow reward", lambda: time.sleep(25))
     return {"score": sum(map(solution_str.count, VOWELS)) / 8, "copied": "treadle-" in __file__}
 
 def loss(logp, advantages):
@@ -191,16 +192,20 @@ class TestTwoNodes:
             assert [line[name] for line in found] == pytest.approx([line[name] for line in alone], rel=1e-3)
         torch.testing.assert_close(weights("run"), weights("alone"), rtol=0, atol=2e-4)
 
-    def test_overlapping_steps_run_the_user_s_code_on_both_nodes_until_a_collective_hangs(
-        self, train, cluster, options, on_ray
+    def test_overlapping_steps_run_the_user_s_code_on_both_nodes_and_restart_until_a_collective_hangs(
+        self, train, cluster, options, on_ray, capfd
     ):
-        (cluster["notes"] / "hang rank").write_text(str(Path("run/samples/train_000006.jsonl").absolute()))
-        options += ["cluster.workers=2", "cluster.timeout=30", "cluster.max_restarts=0", "run.steps=20"]
-        with pytest.raises(trainer.RankLost, match=r"(?s)longer than cluster.timeout \(30 s\).*is used up"):
-            train(*options, *on_ray, "rollout.max_staleness=2")
-        assert len(lines()) == 6
+        """The rank dies while a slow group is in flight."""
+        for name, step in (("slow reward", 1), ("kill rank", 2), ("hang rank", 5)):
+            mark = Path(f"run/samples/train_{step:06}.jsonl")
+            (cluster["notes"] / name).write_text(str(mark.absolute()))
+        options += ["cluster.workers=2", "cluster.timeout=20", "cluster.max_restarts=1", "run.steps=20"]
+        with pytest.raises(trainer.RankLost, match=r"(?s)longer than cluster.timeout \(20 s\).*is used up"):
+            train(*options, *on_ray, "rollout.max_staleness=2", "run.save_every=0")
+        assert "Restart 1 of 1" in capfd.readouterr().err
+        assert len(lines()) == 5
         assert max(line["training/staleness/max"] for line in lines()) == 2
-        assert 0 < sum(line["reward/copied/mean"] for line in lines()) < 6
+        assert 0 < sum(line["reward/copied/mean"] for line in lines()) < 5
 
     def test_a_checkpoint_folder_that_a_node_does_not_see_is_refused(self, train, cluster, on_ray):
         with pytest.raises(UserError, match=r"run.checkpoints: rank \d of the actor does not see"):

@@ -28,8 +28,11 @@ if ((SLURM_JOB_NUM_NODES > 1)); then
 fi
 
 # The margin is for the last step and its save.
-end=$(date -d "$(squeue --noheader --job "$SLURM_JOB_ID" --format=%e)" +%s)
-minutes=$(((end - $(date +%s)) / 60 - ${MARGIN_MINUTES:-15}))
+minutes=null # if the job has no time limit
+if end=$(date -d "$(squeue --noheader --job "$SLURM_JOB_ID" --format=%e)" +%s 2>/dev/null); then
+  minutes=$(((end - $(date +%s)) / 60 - ${MARGIN_MINUTES:-15}))
+  ((minutes > 0)) || { echo "--time must be over MARGIN_MINUTES, which is 15 by default." >&2; exit 2; }
+fi
 treadle ppo cluster.kind=ray cluster.address="$address" cluster.wait_minutes=10 \
   cluster.nodes="$SLURM_JOB_NUM_NODES" cluster.workers=$((SLURM_JOB_NUM_NODES * ${SLURM_GPUS_ON_NODE:-1})) \
   run.max_minutes="$minutes" run.save_minutes=30 "$@"

@@ -1,11 +1,29 @@
-"""Both ends are in this process, and talk over real gloo."""
+"""Both ends talk over real gloo."""
 
 import asyncio
+import os
 import pickle
+import subprocess
+import sys
 
+import pytest
 import torch
 
-from treadle.protocol import Broadcast, buckets, listening_store
+from treadle.protocol import Broadcast, SameProcess, SamplerLost, buckets, listening_store
+
+RECEIVER = """
+import asyncio, os
+from treadle.protocol import Broadcast, listening_store
+
+store = listening_store("127.0.0.1")
+print(store.port, flush=True)
+
+async def main():
+    async for _ in Broadcast("127.0.0.1", store.port, "cpu").receive():
+        os._exit(1)
+
+asyncio.run(main())
+"""
 
 
 def tensors():
@@ -38,3 +56,25 @@ def test_updates_arrive_bit_for_bit_and_links_never_share_a_port(monkeypatch):
 
     for store in [*stores, stores[0]]:
         asyncio.run(update(Broadcast("127.0.0.1", store.port, "cpu", bucket_bytes=40), tensors()))
+
+
+def test_a_sender_learns_that_its_receiver_has_died(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    command = [sys.executable, "-c", RECEIVER]
+    paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | paths) as receiver:
+        link = Broadcast("127.0.0.1", int(receiver.stdout.readline()), "cpu", bucket_bytes=1)
+        with pytest.raises(SamplerLost, match="a broadcast of the weights failed"):
+            link.send((f"layer{index}.weight", torch.ones(2**20)) for index in range(99))
+
+
+def test_in_one_process_a_writer_gets_each_bucket_before_all_are_gathered():
+    events = []
+
+    def gather():
+        for name in "abc":
+            events.append(name)
+            yield f"{name}.weight", torch.empty(2**26, device="meta")
+
+    SameProcess(events.extend).send(gather())
+    assert events == ["a", "b", "a.weight", "c", "b.weight", "c.weight"]

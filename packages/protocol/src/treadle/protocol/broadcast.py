@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from treadle.protocol.compute import on_compute_thread
+from treadle.protocol.errors import SamplerLost
 from treadle.protocol.weights import BUCKET_BYTES, Bucket, buckets
 
 _TIMEOUT = datetime.timedelta(minutes=30)
@@ -81,16 +82,30 @@ class Broadcast:
 
     def _pass(self, rank: int, tensor: Tensor) -> Tensor:
         tensor = tensor.to(self._device)
-        _group(self, rank).broadcast(tensor, 0).wait()
+        try:
+            store, group = _group(self, rank)
+            work = group.broadcast(tensor, 0)
+            # gloo notices that the other end has died, but NCCL would wait, and then end this process.
+            while tensor.is_cuda and not work.is_completed():
+                try:
+                    store.check(["anything"])
+                except RuntimeError:
+                    group.abort()
+                    raise
+            work.wait()
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise SamplerLost(f"a broadcast of the weights failed: {error}") from error
         return tensor
 
 
 @functools.cache
-def _group(link: Broadcast, rank: int) -> Any:
+def _group(link: Broadcast, rank: int) -> tuple[dist.Store, Any]:
     store = dist.TCPStore(link.host, link.port, timeout=datetime.timedelta(minutes=1))
     store.set_timeout(_TIMEOUT)
     if link.device_type != "cuda":
-        return dist.ProcessGroupGloo(store, rank, 2, _TIMEOUT)
+        return store, dist.ProcessGroupGloo(store, rank, 2, _TIMEOUT)
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = _TIMEOUT
-    return dist.ProcessGroupNCCL(store, rank, 2, options)
+    return store, dist.ProcessGroupNCCL(store, rank, 2, options)

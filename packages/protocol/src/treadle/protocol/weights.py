@@ -1,7 +1,7 @@
 """Weights on their way from an engine to a sampler."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol
@@ -44,13 +44,22 @@ def buckets(tensors: Iterable[tuple[str, Tensor]], limit: int = BUCKET_BYTES) ->
 
 
 class SameProcess:
-    """Lends the tensors themselves, so the sender leaves them alone until the load has ended."""
+    """Lends the tensors themselves, so the sender leaves them alone until the load has ended.
 
-    def __init__(self) -> None:
+    Args:
+        write: takes each bucket at once instead, on the sender's thread, so that a sender which gathers its
+            tensors never holds them all.
+    """
+
+    def __init__(self, write: Callable[[Bucket], None] | None = None) -> None:
+        self._write = write
         self._tensors: Future[Bucket] = Future()
 
     def send(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        self._tensors.set_result(dict(tensors))
+        if self._write:
+            for bucket in buckets(tensors):
+                self._write(bucket)
+        self._tensors.set_result({} if self._write else dict(tensors))
 
     async def receive(self) -> AsyncIterator[Bucket]:
         yield await asyncio.wrap_future(self._tensors)

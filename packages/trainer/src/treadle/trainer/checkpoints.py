@@ -253,4 +253,7 @@ class Checkpoints:
 
 
 def _damaged(path: str, error: Exception) -> UserError:
-    return UserError(f"{path} is damaged, or is of another model ({error}). Remove it to use an earlier one.")
+    return UserError(
+        f"{path} is damaged, out of reach, or of another model ({error}). "
+        "If it is damaged, remove it to use an earlier one."
+    )

@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 import functools
-import itertools
 import sys
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
@@ -18,19 +17,23 @@ _BEGAN: contextvars.ContextVar[float] = contextvars.ContextVar("began")
 
 
 def restarting(app: App[C]) -> App[C]:
-    """Calls `app` again, up to `cluster.max_restarts` times."""
+    """Calls `app` again, up to `cluster.max_restarts` times from any one checkpoint."""
 
     @functools.wraps(app)
     async def run(config: C) -> None:
         limit, token = config.cluster.max_restarts, _BEGAN.set(began())
+        restarts = saved = 0
         try:
-            for restart in itertools.count(1):
+            while True:
                 try:
                     return await app(config)
                 except RankLost as loss:
-                    if restart > limit:
+                    restarts, saved = 1 if loss.saved > saved else restarts + 1, max(saved, loss.saved)
+                    if restarts > limit:
                         raise RankLost(f"{loss}\ncluster.max_restarts ({limit}) is used up.") from None
-                    print(f"{loss}\nRestart {restart} of {limit}, from the last checkpoint.", file=sys.stderr)
+                    print(
+                        f"{loss}\nRestart {restarts} of {limit}, from the last checkpoint.", file=sys.stderr
+                    )
         finally:
             _BEGAN.reset(token)
 

@@ -37,7 +37,8 @@ async def open_run(config: Config, needs: Needs) -> AsyncIterator["Run"]:
         await run.open_cluster(player)
         try:
             yield run
-        except RankLost:
+        except RankLost as loss:
+            loss.saved = run.saved
             if run.signalled:  # a scheduler ends all of a job's processes at once, and wants no restart
                 raise asyncio.CancelledError from None
             raise
@@ -104,6 +105,11 @@ class Run:
         return self._config.run.seed << 32 | self.step
 
     @property
+    def saved(self) -> int:
+        """The step of the newest checkpoint."""
+        return self._checkpoints.step
+
+    @property
     def signalled(self) -> bool:
         return self._stop is not None and self._stop.signalled
 
@@ -126,7 +132,7 @@ class Run:
         self._planned_steps = max(from_the_start, total)
         await self._begin(total)
 
-        stop = self._stop = self._cleanup.enter_context(StopRequest(self._deadline))
+        stop = self._stop = self._cleanup.enter_context(StopRequest())
         while self.step < total and not stop.reason.done():
             start = time.perf_counter()
             with self._metrics.timing("gen"):
@@ -143,6 +149,9 @@ class Run:
             self.log(training_metrics(episodes, len(batch), self.step - 1, time.perf_counter() - start))
             self.log({"training/epoch": stream.epoch})
             await self._end_step(episodes, total)
+            if self._deadline:  # only after a first step, or a job could be requeued for ever
+                stop.ask_at(self._deadline)
+                self._deadline = None
 
         await stream.close()
         await self._checkpoints.save(self.step)

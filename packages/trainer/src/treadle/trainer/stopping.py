@@ -20,19 +20,13 @@ class Stopped(Exception):
 
 
 class StopRequest:
-    """Inside `with`, the deadline or a first SIGINT or SIGTERM only sets `reason`. A second acts as usual.
+    """Inside `with`, a first SIGINT or SIGTERM only sets `reason`. A second acts as usual."""
 
-    Args:
-        deadline: on the event loop's clock.
-    """
-
-    def __init__(self, deadline: float | None) -> None:
+    def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self.reason: asyncio.Future[Stopped] = self._loop.create_future()
         self.signalled = False
         self._handlers: dict[signal.Signals, Any] = {}
-        if deadline is not None:
-            self._loop.call_at(deadline, self._ask, Stopped("run.max_minutes is up", OUT_OF_TIME))
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -44,6 +38,14 @@ class StopRequest:
     def __exit__(self, *_: object) -> None:
         while self._handlers:
             signal.signal(*self._handlers.popitem())
+
+    def ask_at(self, deadline: float) -> None:
+        """`deadline` is on the event loop's clock."""
+        stop = Stopped("run.max_minutes is up", OUT_OF_TIME)
+        if deadline <= self._loop.time():
+            self._ask(stop)
+        else:
+            self._loop.call_at(deadline, self._ask, stop)
 
     async def unless_asked(self, work: Coroutine[Any, Any, R]) -> R | None:
         """The result of `work`, or None if a stop was asked for first, which cancels it."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from treadle.engines import models
 from treadle.protocol import (
     Broadcast,
+    Bucket,
     Completion,
     Request,
     SameProcess,
@@ -112,17 +113,15 @@ class NativeSampler:
 
     async def inlet(self, *, near: bool) -> Transport:
         if near:
-            return SameProcess()
+            return SameProcess(self._write)
         self._meeting = self._meeting or listening_store(self._host)
         return Broadcast(self._host, self._meeting.port, self._device.type)
 
     async def load(self, weights: Weights, version: int) -> None:
         check_shapes(self._store.shapes, weights)
         async with self._turn:
-            # On the CPU, training can use the cache's memory meanwhile. A CUDA graph needs it to stay.
-            await on_compute_thread(self._decoder.reset, free=self._device.type == "cpu")
             async for bucket in weights.transport.receive():
-                await on_compute_thread(self._store.write, bucket)
+                await on_compute_thread(self._write, bucket)
             self._version = version
 
     async def sleep(self) -> None:
@@ -136,6 +135,11 @@ class NativeSampler:
             await on_compute_thread(self._model.to, self._device)
             self._asleep = self._asleep and not cache
         self._start()
+
+    def _write(self, bucket: Bucket) -> None:
+        # On the CPU, training can use the cache's memory meanwhile. A CUDA graph needs it to stay.
+        self._decoder.reset(free=self._device.type == "cpu")
+        self._store.write(bucket)
 
     def _new_job(self, request: Request) -> Job:
         job = new_job(request, self._jobs, self._vocabulary, self._context)

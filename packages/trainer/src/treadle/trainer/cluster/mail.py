@@ -72,13 +72,14 @@ class Inbox:
     """
 
     def __init__(
-        self, post: Callable[[bytes], object], collect: Callable[[], Awaitable[tuple[Parcel, Any]]]
+        self, post: Callable[[bytes], Awaitable[None]], collect: Callable[[], Awaitable[tuple[Parcel, Any]]]
     ) -> None:
         self._post = post
         self._collect = collect
         self._tickets = itertools.count()
         self._requests: list[tuple[int, Any]] = []
         self._waiting: dict[int, asyncio.Future[Group]] = {}
+        self._poster: asyncio.Task[None] | None = None
         self._collector: asyncio.Task[None] | None = None
 
     async def play(self, *args: Any) -> Group:
@@ -90,26 +91,31 @@ class Inbox:
         try:
             return await result
         except asyncio.CancelledError:
-            self._request(ticket, None)
+            if ticket in self._waiting:
+                self._request(ticket, None)
             raise
 
     def close(self, reason: Exception) -> None:
         """Fails the groups that are still out."""
         self._requests.clear()
-        if self._collector:
-            self._collector.cancel()
+        for task in filter(None, [self._poster, self._collector]):
+            task.cancel()
+        self._poster = self._collector = None
         for ticket in list(self._waiting):
             self._deliver(ticket, reason)
 
     def _request(self, ticket: int, args: Any) -> None:
-        if not self._requests:
-            asyncio.get_running_loop().call_soon(self._flush)
         self._requests.append((ticket, args))
+        if self._poster is None or self._poster.done():
+            self._poster = asyncio.create_task(self._post_all())
 
-    def _flush(self) -> None:
-        requests, self._requests = self._requests, []
-        if requests:
-            self._post(pickle.dumps(requests))
+    async def _post_all(self) -> None:
+        try:
+            while self._requests:
+                requests, self._requests = self._requests, []
+                await self._post(pickle.dumps(requests))
+        except Exception as error:
+            self.close(error)
 
     async def _collect_all(self) -> None:
         try:

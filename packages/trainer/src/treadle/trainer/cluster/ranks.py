@@ -15,6 +15,8 @@ R = TypeVar("R")
 class RankLost(Exception):
     """A training rank has died or hangs, so the others cannot go on."""
 
+    saved = 0  # the step of the run's newest checkpoint
+
 
 class Ranks:
     """Workers that form one process group."""

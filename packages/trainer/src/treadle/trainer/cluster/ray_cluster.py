@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
+import site
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
@@ -70,7 +72,14 @@ async def ray_cluster(
             replace_sampler if config.cluster.samplers else None,
             ray.put,
         )
-        await all_of(remote.close() for remote in samplers)
+        await all_of(remote.close() for remote in {*samplers, *itertools.chain(*roles.values())})
+
+
+def _environment() -> dict[str, Any]:
+    """Lets a checkout, such as Bazel's, serve the nodes that see it. An installed treadle needs nothing."""
+    installed = {*site.getsitepackages(), site.getusersitepackages()}
+    paths = [parent for path in treadle.__path__ if (parent := str(Path(path).parent)) not in installed]
+    return {"env_vars": {"PYTHONPATH": os.pathsep.join([*paths, "${PYTHONPATH}"])}} if paths else {}
 
 
 def _beside_ranks(ranks: Sequence["_Remote"], config: Config) -> list["_Remote"]:
@@ -99,13 +108,10 @@ class _Remote:
         self._lost: type[Exception] = SamplerLost if role == "sampler" else RankLost
         self._timeout = timeout
         self._silent = False
-        # So that a checkout, such as Bazel's, serves the nodes that see it.
-        paths = [str(Path(path).parent) for path in treadle.__path__] + [os.environ.get("PYTHONPATH", "")]
-        environment = {"env_vars": {"PYTHONPATH": os.pathsep.join(filter(None, paths))}}
-        self._actor = _RemoteHost.options(**place.options, runtime_env=environment).remote(
+        self._actor = _RemoteHost.options(**place.options, runtime_env=_environment()).remote(
             alone, str(Path.cwd())
         )
-        self._inbox = Inbox(self._actor.take.remote, self._collect)
+        self._inbox = Inbox(functools.partial(self.ask, "take"), self._collect)
         self._watch = asyncio.create_task(self._keep_watch())
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
@@ -122,7 +128,7 @@ class _Remote:
 
     async def close(self) -> None:
         with contextlib.suppress(self._lost):
-            await self.ask("call", "aclose")
+            await self.ask("close")
 
     def kill(self) -> None:
         self._watch.cancel()
@@ -137,7 +143,8 @@ class _Remote:
         try:
             return await reference
         except asyncio.CancelledError:
-            ray.cancel(reference)
+            if ray.is_initialized():  # or else this would start another instance
+                ray.cancel(reference)
             raise
         except ray.exceptions.RayTaskError as error:
             cause = error.cause
@@ -146,7 +153,7 @@ class _Remote:
             # gloo's errors have no class of their own.
             if self._lost is RankLost and (isinstance(cause, dist.DistError) or "gloo/" in str(cause)):
                 raise RankLost(
-                    f"A collective call of {self._name} failed, or waited for another rank longer than "
+                    f"A collective call failed in {self._name}, or it waited for another rank longer than "
                     f"cluster.timeout ({self._timeout:g} s): {cause}"
                 ) from None
             if isinstance(cause, ray.exceptions.ObjectLostError):

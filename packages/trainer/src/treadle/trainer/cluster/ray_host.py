@@ -3,6 +3,8 @@
 import contextlib
 import datetime
 import os
+import secrets
+import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -33,14 +35,9 @@ class Host:
 
     def __init__(self, alone: bool, directory: str) -> None:
         self._address = _LOOPBACK if alone else ray.util.get_node_ip_address()
-        self._copies = tempfile.TemporaryDirectory(prefix="treadle-")
+        self._copies = Path(tempfile.gettempdir(), f"treadle-{secrets.token_hex(8)}")
         with contextlib.suppress(OSError):
             os.chdir(directory)
-        # Left alone, gloo takes the address of the host's name, which is often one that no other node has.
-        for interface, addresses in psutil.net_if_addrs().items():
-            if any(found.address == self._address for found in addresses):
-                for library in ("GLOO", "NCCL") if alone else ("GLOO",):
-                    os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface)
 
     async def ping(self) -> None:
         pass
@@ -49,15 +46,27 @@ class Host:
         return [source for source in sources if not source.use_in_place()]
 
     async def unpack(self, source: shipping.Source, files: dict[str, bytes]) -> None:
-        source.use_copy(files, Path(self._copies.name))
+        self._copies.mkdir(0o700, exist_ok=True)
+        source.use_copy(files, self._copies)
 
     async def start(self, make: type[Worker], config: Config, neighbours: int) -> list[str]:
         """Returns the ids of its accelerators. `neighbours` counts the workers on this node."""
         models.share_host(neighbours)
+        # Left alone, gloo takes the address of the host's name, which is often one that no other node has.
+        # NCCL chooses well among the networks between nodes, and servers by URL may be on other nodes.
+        alone = self._address == _LOOPBACK and not config.rollout.external
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(found.address == self._address for found in addresses):
+                for library in ("GLOO", "NCCL") if alone else ("GLOO",):
+                    os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface)
         self._timeout = datetime.timedelta(seconds=config.cluster.timeout)
         self._worker = make(shipping.relocated(config), host=self._address)
         self._outbox = Outbox(self._worker)
         return [name for names in ray.get_runtime_context().get_accelerator_ids().values() for name in names]
+
+    async def close(self) -> None:
+        await self._worker.aclose()
+        shutil.rmtree(self._copies, ignore_errors=True)
 
     async def listen(self) -> tuple[str, int]:
         self._meeting = listening_store(self._address)

@@ -1,6 +1,7 @@
 """The pool of samplers: it routes groups, hands out weights, and replaces a sampler that is lost."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from treadle.protocol import SamplerLost, Sampling
@@ -24,8 +25,10 @@ class Samplers:
         self._workers = list(cluster.samplers)
         self._router = Router(len(self._workers))
         self._live: list[int] = []  # those that have the current weights
-        self._losses = [0] * len(self._workers)
+        self._losses: Counter[int] = Counter()  # in this step
+        self._lives = [0] * len(self._workers)
         self._revivals: dict[int, asyncio.Task[None]] = {}
+        self._given_up = ""
         self._sleeps = False
         self._version = 0
 
@@ -47,17 +50,18 @@ class Samplers:
         while True:
             await self._any_live()
             with self._router.place(among=self._live) as index:
-                losses = self._losses[index]
+                life = self._lives[index]
                 try:
                     return await self._workers[index].play(group, prompt, samplings, seed, needs)
                 except SamplerLost as loss:
-                    if losses == self._losses[index]:  # else another call has noticed it already
+                    if life == self._lives[index]:  # else another call has noticed it already
                         self._lose(index, loss)
 
     async def publish(self, version: int) -> None:
         """Gives all the actor's weights. Episodes that are running go on with them."""
         async with self._ranks.turn:
             self._version = version
+            self._losses = Counter({index: n for index, n in self._losses.items() if index not in self._live})
             for index, loss in (await self._send(self._live)).items():
                 self._lose(index, loss)
 
@@ -88,6 +92,8 @@ class Samplers:
             if self._live:
                 return
             running = [task for task in self._revivals.values() if not task.done()]
+            if not running:
+                raise SamplerLost(self._given_up)
             await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
 
     async def _send(self, indices: Sequence[int]) -> dict[int, SamplerLost]:
@@ -121,15 +127,17 @@ class Samplers:
     def _lose(self, index: int, loss: SamplerLost) -> None:
         if index in self._live:
             self._live.remove(index)
-            self._losses[index] += 1
+            self._lives[index] += 1
             self._revivals[index] = asyncio.create_task(self._revive(index, loss))
 
     async def _revive(self, index: int, loss: SamplerLost) -> None:
         limit = self._config.cluster.max_restarts
+        self._losses[index] += 1
         if self._losses[index] > limit:
-            raise SamplerLost(
-                f"Sampler {index} is lost, and cluster.max_restarts ({limit}) is used up: {loss}"
-            )
+            self._given_up = f"Sampler {index} is lost, and cluster.max_restarts ({limit}) is used up: {loss}"
+            if self._live:
+                self._warn(f"The others go on. {self._given_up}")
+            return
         self._warn(f"Sampler {index} is lost, and is being replaced: {loss}")
         try:
             if self._cluster.replace_sampler:
@@ -140,5 +148,4 @@ class Samplers:
                     raise lost[index]
                 self._live = sorted([*self._live, index])
         except SamplerLost as again:
-            self._losses[index] += 1
             await self._revive(index, again)

@@ -112,7 +112,7 @@ class ClusterOptions:
         1800.0, "The seconds after which a collective call or a silent worker fails.", gt=0
     )
     max_restarts: int = option(
-        3, "How often the run restarts for a lost rank, and each sampler is replaced.", ge=0
+        3, "The most restarts from one checkpoint, and replacements of a sampler in one step.", ge=0
     )
 
     @property

@@ -12,6 +12,7 @@ import psutil
 import pytest
 import safetensors.torch
 import tiny_models
+import tiny_vision
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -19,7 +20,9 @@ import transformers
 from rank_pool import RankPool
 from test_engine import CPU, WEIGHTED, gradients, make_batch, make_engine, plain_outputs
 from test_experts import plain_replay, routed_batch
+from test_lora import TIED_HEAD, peft_gradients
 from test_score import plain_scores, save_classifier, texts
+from test_vision import image_batch, plain_image_results
 from torch.distributed.fsdp import FSDPModule
 
 from treadle.engines import (
@@ -595,3 +598,59 @@ def test_replay_and_the_auxiliary_loss_do_not_depend_on_the_layout(pool, options
     for found, metrics in pool.run(2, replay_and_update, tiny_models.folder("qwen3_moe"), options):
         torch.testing.assert_close(found, expected, **CLOSE)
         assert {name: metrics[name] for name in figures} == pytest.approx(figures, rel=1e-4)
+
+
+def train_adapter(_, model, options, folder):
+    engine = Engine(
+        model, TrainOptions(grad_clip=None, lr=0.01, **options), merges=True, device=CPU, distributed=True
+    )
+    engine.update(share(make_batch(), idle=1), WEIGHTED)
+    engine.export(folder)
+    return whole_gradients(engine), sent(engine), engine.infer(make_batch(), ["logp"]).flat("logp")
+
+
+@pytest.mark.filterwarnings("ignore:::peft")
+@pytest.mark.parametrize(
+    ("family", "targets", "form", "options"),
+    [
+        ("llama", TIED_HEAD, "merged", {"micro_batch_tokens": 24}),
+        ("gpt2", "all-linear", "adapter", {"recompute": True}),
+        ("qwen2", "all-linear", "merged", {"shard_size": 1}),
+    ],
+    ids=str,
+)
+def test_a_sharded_adapter_trains_as_in_peft_and_merges(pool, family, targets, form, options, tmp_path):
+    start = tiny_models.adapter(family, targets)
+    model = ModelOptions(
+        path=tiny_models.folder(family), dtype="float32", lora_adapter=start, lora_export=form
+    )
+    for found, weights, logp in pool.run(2, train_adapter, model, options, tmp_path):
+        torch.testing.assert_close(found, peft_gradients(family, start), **CLOSE)
+        merged = tiny_models.plain(tmp_path)
+        torch.testing.assert_close(plain_outputs(merged, make_batch())[0], logp, **CLOSE)
+        merged = merged if form == "merged" else tiny_models.with_adapter(family, tmp_path).merge_and_unload()
+        torch.testing.assert_close(weights, dict(merged.named_parameters()))
+
+
+def test_a_sharded_adapter_trains_beside_a_base_in_bfloat16(pool, tmp_path):
+    start = tiny_models.adapter("qwen2")
+    model = ModelOptions(path=tiny_models.folder("qwen2"), dtype="bfloat16", lora_adapter=start)
+    found, *_ = pool.run(2, train_adapter, model, {}, tmp_path)[0]
+    for name, expected in peft_gradients("qwen2", start).items():
+        assert found[name].dtype == torch.float32
+        assert (found[name] - expected).norm() < 0.2 * expected.norm()
+
+
+def train_on_images(rank, path, batch, options):
+    trains = TrainOptions(grad_clip=None, **options)
+    engine = Engine(ModelOptions(path=path, dtype="float32"), trains, device=CPU, distributed=True)
+    engine.update(batch if options else [batch[:-2], batch[-2:]][rank], WEIGHTED)  # the last two are text
+    return whole_gradients(engine)
+
+
+@pytest.mark.parametrize("options", [{}, {"sequence_parallel": 2}], ids=str)
+def test_images_may_be_on_one_rank_only_or_split_between_ranks(pool, options):
+    path = tiny_vision.folder("qwen3_vl_moe")
+    batch, pictures = image_batch(path)
+    for found in pool.run(2, train_on_images, path, batch, options):
+        torch.testing.assert_close(found, plain_image_results(path, batch, pictures)[1], rtol=1e-3, atol=3e-4)

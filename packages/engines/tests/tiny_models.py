@@ -122,3 +122,23 @@ def plain(path):
     return transformers.AutoModelForCausalLM.from_pretrained(
         path, dtype="float32", attn_implementation="eager"
     )
+
+
+@functools.cache
+def adapter(family="llama", targets="all-linear"):
+    """A saved peft adapter that changes the logits, with alpha unequal to its rank."""
+    import peft
+
+    torch.manual_seed(1)
+    named = targets if isinstance(targets, str) else list(targets)
+    config = peft.LoraConfig(r=3, lora_alpha=5, target_modules=named, init_lora_weights=False)
+    path = tempfile.mkdtemp(dir=_HOME.name)
+    peft.get_peft_model(plain(folder(family)), config).save_pretrained(path)
+    return path
+
+
+def with_adapter(family, path):
+    """The model as peft runs it with no help."""
+    import peft
+
+    return peft.PeftModel.from_pretrained(plain(folder(family)), path, is_trainable=True).eval()

@@ -4,10 +4,11 @@ import random
 
 import pytest
 import tiny_models
+import tiny_vision
 import torch
 import transformers
 
-from treadle.engines.models import ModelOptions
+from treadle.engines.models import ImageProcessor, ModelOptions
 from treadle.protocol import Request, SameProcess, Sampling, UserError, Weights
 from treadle.rollout import NativeOptions, NativeSampler
 
@@ -303,3 +304,44 @@ def test_routes_are_those_of_a_plain_pass_also_for_cached_and_redone_tokens(fami
         seen.clear()
         assert_logp_is_plain(model, request, completion)
         assert completion.routes.tolist() == torch.stack(seen, 1)[:-1].tolist()
+
+
+@pytest.mark.filterwarnings("ignore:::peft")
+@BOTH_PATHS
+def test_the_sampler_follows_the_adapter(family):
+    start, requests = tiny_models.adapter(family), make_requests(3)
+    model = tiny_models.with_adapter(family, start).requires_grad_(False)
+    options = ModelOptions(path=tiny_models.folder(family), dtype="float32", lora_adapter=start)
+    sampler = NativeSampler(options, device=torch.device("cpu"))
+    adapter = {name: p for name, p in model.base_model.model.named_parameters() if "lora_" in name}
+
+    async def run():
+        for version in (1, 2):
+            for request in requests:
+                assert_logp_is_plain(model, request, await sampler.generate(request))
+            transport = SameProcess()
+            transport.send((name, value.mul_(-1.5)) for name, value in adapter.items())
+            await sampler.load(
+                Weights({name: value.shape for name, value in adapter.items()}, transport), version
+            )
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_vl_moe", "qwen2_vl", "idefics3"])
+@pytest.mark.parametrize("pass_tokens", [2048, 7])  # which cuts through images
+def test_image_prompts_get_the_log_probs_of_plain_transformers(family, pass_tokens):
+    options = ModelOptions(path=tiny_vision.folder(family), dtype="float32")
+    sampler, model = NativeSampler(options, device=torch.device("cpu")), tiny_vision.plain(options.path)
+    sampler._decoder._scheduler._pass_tokens = pass_tokens
+    prompts = tiny_vision.prompts(ImageProcessor(options)) * 2
+    requests = [
+        Request(tokens, Sampling(max_tokens=4), seed, images=images)
+        for seed, (tokens, _, images) in enumerate(prompts)
+    ]
+    for (tokens, pictures, _), completion in zip(prompts, generate(sampler, requests), strict=True):
+        # transformers fails on a placeholder that was sampled.
+        new = completion.tokens[: [*completion.tokens, tiny_vision.IMAGE].index(tiny_vision.IMAGE) + 1]
+        logits = tiny_vision.plain_logits(model, tokens + new[:-1], pictures)[len(tokens) - 1 :].detach()
+        expected = logits.log_softmax(-1)[range(len(new)), new]
+        torch.testing.assert_close(torch.tensor(completion.logp[: len(new)]), expected, rtol=0, atol=1e-4)

@@ -37,6 +37,7 @@ class Backend(abc.ABC):
     packs: bool
     ulysses: Ulysses | None
     balance: Balance | None = None  # for a mixture of experts, whose routing `run` adds to it
+    merges = False  # whether `weights` and `send` give a model with an adapter as a plain one
 
     def __init__(self, device: torch.device, ranks: Ranks) -> None:
         self._device, self._ranks = device, ranks

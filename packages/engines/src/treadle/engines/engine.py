@@ -1,6 +1,7 @@
 """`Engine`: micro-batches, output heads and metrics, for every role and back end."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from treadle.engines.adapted import check_adapter_layout
 from treadle.engines.backend import Backend, Finish
 from treadle.engines.fsdp import FsdpBackend
 from treadle.engines.models import ModelOptions, default_device
@@ -36,6 +38,7 @@ class Engine:
             reward model, which only infers and reads only `tokens`.
         temperature: that of sampling. It is part of the policy.
         replay: use the experts in the token field `routes`, `[tokens, layers, k]`, not the routers' own.
+        merges: with an adapter, send the plain model's weights with it merged in, not the adapter alone.
         distributed: be one rank of torch's default process group. All ranks then make the same calls in the
             same order, each with its own rows, if any; those that split passes get the same rows.
     """
@@ -48,6 +51,7 @@ class Engine:
         head: HeadKind = "logp",
         temperature: float = 1.0,
         replay: bool = False,
+        merges: bool = False,
         device: torch.device | None = None,
         distributed: bool = False,
     ) -> None:
@@ -58,10 +62,14 @@ class Engine:
         self._replay = replay
         if head == "score" and isinstance(options, TrainOptions):
             raise ValueError("a score head only infers: give it EngineOptions")
+        check_adapter_layout(model, self._options)
+        if model.quantize:
+            self._options = dataclasses.replace(self._options, shard_size=1)
         if not distributed:
             self._options.check_ranks(1)
         self._ranks = Ranks.join(self._options) if distributed else Ranks()
         self.backend: Backend = FsdpBackend(model, self._options, self.device, head, self._ranks)
+        self.backend.merges = merges
         self.to(torch.device("cpu"), model=self._options.offload_model, optimizer=False)
 
     @torch.no_grad()

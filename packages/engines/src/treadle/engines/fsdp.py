@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from treadle.engines import checkpoint, export, models
+from treadle.engines.adapted import AdaptedWeights
 from treadle.engines.backend import Backend, Finish, Tensors, lend
 from treadle.engines.classifier import Classifier
 from treadle.engines.experts import Balance
@@ -43,13 +44,21 @@ class FsdpBackend(Backend):
         self._lockstep = Lockstep()
         trains = isinstance(options, TrainOptions)
 
-        loaded = models.place(self._read(model, self._dtype, classifier=head == "score"), device)
+        if self._sharding:
+            loaded = models.place(self._read(model, self._dtype, classifier=head == "score"), device)
+        else:
+            loaded = models.read_placed(model, device, classifier=head == "score")
+        with self._sharding.whole_shapes() if self._sharding else contextlib.nullcontext():
+            adapter = models.Adapter(loaded, model) if model.has_adapter else None
+        self._adapted = AdaptedWeights(adapter, model, self._exact) if adapter else None
         with self._sharding.streaming(loaded) if self._sharding else contextlib.nullcontext():
             models.adapt(loaded, model, classifier=head == "score")
             self.network = _network(loaded, head)
+            # What a checkpoint holds, also when a frozen engine reads one.
+            self._trainable = [name for name, p in self.network.named_parameters() if p.requires_grad]
             if not trains:
                 self.network.requires_grad_(False)
-            elif not any(parameter.requires_grad for parameter in self.network.parameters()):
+            elif not self._trainable:
                 raise UserError(f"model.path: {model.path} has no trainable parameters.")
             costs = Costs.of(self.network) if trains else None
         self.packs = models.packs(loaded)
@@ -62,7 +71,11 @@ class FsdpBackend(Backend):
             check_split(loaded, ranks.sequence.size)
             self.ulysses = Ulysses(ranks.sequence, self._lockstep)
 
-        masters = self._read_masters(model)
+        if adapter:
+            masters = {f"model.{name}": value for name, value in adapter.start.items() if trains}
+            adapter.start = {}
+        else:
+            masters = self._read_masters(model)
         if self._sharding:
             self._sharding.wrap(self.network, masters, self._lockstep)
             costs = costs and costs.beside(self._sharding.working_bytes(self.network))
@@ -97,15 +110,23 @@ class FsdpBackend(Backend):
         return reason
 
     def weights(self) -> dict[str, Tensor]:
+        if self._adapted:
+            return self._adapted.shapes(merged=self.merges)
         return {name: parameter.detach() for name, parameter in self.network.model.named_parameters()}
 
     def send(self, receive: Callable[[Tensors], None]) -> None:
-        lend(self._whole(self.weights().items(), self._dtype), receive)
+        if self._adapted:
+            lend(self._adapted.tensors(self._dtype, merged=self.merges), receive)
+        else:
+            lend(self._whole(self.weights().items(), self._dtype), receive)
 
     def export(self, path: Path) -> None:
         model, writes = self.network.model, self._ranks.world.rank == 0
         with self._ranks.world.together():
-            if self._sharding:
+            if self._adapted:
+                if self._ranks.replicas.rank == 0:
+                    self._adapted.export(path, model.generation_config, writes=writes)
+            elif self._sharding:
                 first = {tensor: name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
                 named = [(n, t) for n, t in model.state_dict(keep_vars=True).items() if first[t] == n]
                 if self._ranks.replicas.rank == 0:
@@ -184,7 +205,7 @@ class FsdpBackend(Backend):
                 return self._sharding.described(take(tensor), parameters[name])
             return take(tensor)
 
-        weights = self.optimizer.masters if self.optimizer else parameters
+        weights = self.optimizer.masters if self.optimizer else {n: parameters[n] for n in self._trainable}
         state: checkpoint.State = {"weights": {name: entry(name, value) for name, value in weights.items()}}
         if optimizer:
             state["optimizer"] = {
@@ -197,6 +218,15 @@ class FsdpBackend(Backend):
         for name, tensor in tensors:
             sharding = self._sharding if is_sharded(tensor) else None
             yield name, sharding.whole(tensor, dtype) if sharding else tensor.detach()
+
+    def _exact(self, name: str) -> Tensor:
+        """A whole parameter or buffer of the language model, on the device; if it trains, its master."""
+        path, _, leaf = name.rpartition(".")
+        tensor = getattr(self.network.model.get_submodule(path), leaf)
+        if self._sharding and is_sharded(tensor):
+            return self._sharding.whole(tensor, None)
+        masters = self.optimizer.masters if self.optimizer else {}
+        return masters.get(f"model.{name}", tensor).detach().to(self._device)
 
     def _read_masters(self, model: models.ModelOptions) -> dict[str, Tensor]:
         """Reads the model again, since the file may hold more digits than it computes with."""

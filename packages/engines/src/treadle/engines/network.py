@@ -65,8 +65,9 @@ class Network(nn.Module):
         with torch.no_grad():
             features = self(**single_row(self.model, probe_tokens(self.model, 2)))
         if self._finish is not None:
+            trains = self.model.get_input_embeddings().weight.requires_grad
             self.model.get_output_embeddings().requires_grad_(False)
-            self.model.get_input_embeddings().requires_grad_(True)  # they may be tied
+            self.model.get_input_embeddings().requires_grad_(trains)  # they may be tied
         layer = nn.Linear(features.shape[-1], 1, device=features.device)
         for parameter in layer.parameters():
             nn.init.zeros_(parameter)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.engines.models import packed_inputs
+from treadle.engines.models import Pictures, grid_positions, mark_images, packed_inputs
 from treadle.kernels import Segments, attention
-from treadle.protocol import DataProto
+from treadle.protocol import DataProto, Image
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,10 @@ class MicroBatch:
 @dataclass(frozen=True)
 class Row:
     index: int
-    tokens: np.ndarray  # up to the one before the last token with a loss
+    tokens: np.ndarray  # up to the one before the last token with a loss; those of images are marked
     sources: np.ndarray  # the position before each token with a loss
     routes: np.ndarray | None = None  # [tokens, layers, k]
+    images: Sequence[Image] = ()
 
     @functools.cached_property
     def keys(self) -> np.ndarray:
@@ -49,7 +50,7 @@ class Row:
 
 
 def rows_with_loss(batch: DataProto, *, replay: bool = False) -> list[Row]:
-    """With `replay`, they have the token field `routes`."""
+    """They have the row field `images`, if there is one, and with `replay` the token field `routes`."""
     if replay and len(batch) and "routes" not in batch:
         raise ValueError("router replay needs the sampler's `routes`, and the batch has none")
     routes = batch.flat("routes").numpy(force=True) if replay and len(batch) else None
@@ -65,7 +66,9 @@ def rows_with_loss(batch: DataProto, *, replay: bool = False) -> list[Row]:
             if routes is not None and routes[read].min() < 0:
                 raise ValueError(f"row {index} lacks the routes of some tokens")
             own = None if routes is None else routes[read]
-            rows.append(Row(index, tokens[read].astype(np.int64), sources, own))
+            images = batch["images"][index] if "images" in batch else ()
+            marked = mark_images(tokens[start:end], images)[: sources[-1] + 1]
+            rows.append(Row(index, marked, sources, own, images))
     return rows
 
 
@@ -103,11 +106,11 @@ def pad(rows: list[Row], budget: int, device: torch.device) -> Iterator[MicroBat
         width = len(rows[start].tokens)
         part = rows[start : start + max(budget // width, 1)]
         part = [row for row in part if 2 * len(row.tokens) >= width]
-        tokens = np.stack([np.pad(row.tokens, (0, width - len(row.tokens)), "edge") for row in part])
-        mask = np.stack([np.arange(width) < len(row.tokens) for row in part]).astype(np.int64)
-        inputs = {"input_ids": _join([tokens], device), "attention_mask": _join([mask], device)}
-        sources = _join([i * width + row.sources for i, row in enumerate(part)], device)
         kept = [np.arange(width).clip(max=len(row.tokens) - 1) for row in part]
+        tokens = np.stack([row.tokens[places] for row, places in zip(part, kept, strict=True)])
+        mask = np.stack([np.arange(width) < len(row.tokens) for row in part]).astype(np.int64)
+        inputs = {"attention_mask": _join([mask], device), **_shown(part, kept, tokens, device)}
+        sources = _join([i * width + row.sources for i, row in enumerate(part)], device)
         yield _micro_batch(part, kept, inputs | {"use_cache": False}, sources)
         start += len(part)
 
@@ -128,7 +131,26 @@ def _tree(rows: list[Row], shared: list[int], device: torch.device) -> MicroBatc
     segments = Segments.from_counts(keys, [*map(len, paths)], [*map(len, tokens)], device)
     attend = functools.partial(attention, segments=segments)
     inputs = packed_inputs(_join(tokens, device), _join(positions, device), attend)
-    return _micro_batch(rows, [slice(common, None) for common in shared], inputs, _join(sources, device))
+    kept = [slice(common, None) for common in shared]
+    if any(row.images for row in rows):
+        inputs |= _shown(rows, kept, np.concatenate(tokens)[None], device)
+    return _micro_batch(rows, kept, inputs, _join(sources, device))
+
+
+def _shown(rows: list[Row], kept: list[Any], marked: np.ndarray, device: torch.device) -> dict[str, Any]:
+    """The arguments that images change, for the inputs `marked`, which hold the `kept` tokens of each row."""
+    tokens, pictures = Pictures.unmark(marked, (image for row in rows for image in row.images))
+    inputs: dict[str, Any] = {"input_ids": _join([tokens], device)} | (
+        {"pictures": pictures} if pictures else {}
+    )
+    grids = [grid_positions(row.tokens, row.images) for row in rows]
+    if any(grid is not None for grid in grids):
+        positions = [
+            (np.tile(np.arange(len(row.tokens)), (3, 1)) if grid is None else grid)[:, part]
+            for row, grid, part in zip(rows, grids, kept, strict=True)
+        ]
+        inputs["position_ids"] = _join([np.concatenate(positions, 1).reshape(3, *marked.shape)], device)
+    return inputs
 
 
 def _micro_batch(rows: list[Row], kept: list[Any], inputs: dict[str, Any], sources: Tensor) -> MicroBatch:

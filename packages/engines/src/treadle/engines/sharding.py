@@ -70,6 +70,18 @@ class Sharding:
             return models.read_model(options, dtype, classifier=classifier)
 
     @contextlib.contextmanager
+    def whole_shapes(self) -> Iterator[None]:
+        """Shows the parameters of a model from `read` with their true shapes, but not their values."""
+        shards = {parameter: parameter.data for parameter in self._lengths}
+        try:
+            for parameter, length in self._lengths.items():
+                parameter.data = parameter.data[:1].expand(length, *parameter.shape[1:])
+            yield
+        finally:
+            for parameter, shard in shards.items():
+                parameter.data = shard
+
+    @contextlib.contextmanager
     def streaming(self, model: PreTrainedModel) -> Iterator[None]:
         """Lets a model from `read` run the probes: a block is whole only while it runs.
 

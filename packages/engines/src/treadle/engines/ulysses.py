@@ -39,12 +39,15 @@ class Ulysses:
 
     def split(self, micro: MicroBatch) -> MicroBatch:
         """This rank's slice of a packed micro-batch."""
-        tokens, positions = micro.inputs["input_ids"][0], micro.inputs["position_ids"][0]
+        tokens, positions = micro.inputs["input_ids"][0], micro.inputs["position_ids"].squeeze(-2)
         size, rank = self._group.size, self._group.rank
         attend = functools.partial(self._attend, micro.inputs["attend"], len(tokens))
-        tokens, positions = (F.pad(x, (0, -len(x) % size)).view(size, -1)[rank] for x in (tokens, positions))
+        padding = (0, -len(tokens) % size)
+        tokens, positions = (F.pad(x, padding).chunk(size, -1)[rank] for x in (tokens, positions))
         held = (micro.sources // len(tokens) == rank).nonzero()[:, 0]
         inputs = models.packed_inputs(tokens, positions, attend)
+        if (pictures := micro.inputs.get("pictures")) is not None:
+            inputs["pictures"] = pictures.between(rank * len(tokens), (rank + 1) * len(tokens))
         routes = micro.routes
         if routes is not None:
             routes = F.pad(routes, (0, 0, 0, 0, 0, -len(routes) % size)).chunk(size)[rank]
@@ -53,7 +56,7 @@ class Ulysses:
 
     def hollow(self, micro: MicroBatch) -> MicroBatch:
         """Exchanges as much as the slice `micro` does, but computes and keeps next to nothing."""
-        tokens, positions = micro.inputs["input_ids"][0], micro.inputs["position_ids"][0]
+        tokens, positions = micro.inputs["input_ids"][0], micro.inputs["position_ids"].squeeze(-2)
 
         def shaped(q: Tensor, _: Tensor, v: Tensor) -> Tensor:
             return v[:, :1].expand(-1, q.shape[1], -1)
@@ -62,7 +65,7 @@ class Ulysses:
             widened = (x[:1].expand(len(tokens), -1, -1) for x in states)
             return self._attend(shaped, len(tokens) * self._group.size, *widened)[:2].clone()
 
-        inputs, nothing = models.packed_inputs(tokens[:2], positions[:2], attend), micro.sources[:0]
+        inputs, nothing = models.packed_inputs(tokens[:2], positions[..., :2], attend), micro.sources[:0]
         return dataclasses.replace(micro, inputs=inputs, sources=nothing, held=nothing, routes=None)
 
     def join(self, values: Tensor, held: Tensor, length: int) -> Tensor:

@@ -5,6 +5,7 @@ from treadle.protocol.broadcast import Broadcast, listening_store
 from treadle.protocol.compute import on_compute_thread
 from treadle.protocol.errors import SamplerLost, UserError
 from treadle.protocol.generation import Completion, Request, Sampling, StopReason
+from treadle.protocol.images import Image
 from treadle.protocol.loss import Loss, Metrics
 from treadle.protocol.options import option
 from treadle.protocol.weights import Bucket, SameProcess, Transport, Weights, buckets
@@ -14,6 +15,7 @@ __all__ = [
     "Bucket",
     "Completion",
     "DataProto",
+    "Image",
     "Loss",
     "Metrics",
     "Request",

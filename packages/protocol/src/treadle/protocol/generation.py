@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from treadle.protocol.images import Image
 from treadle.protocol.options import option
 
 # "stop" is an end-of-sequence id or a stop string; "length" is `max_tokens` or a full context.
@@ -38,6 +39,7 @@ class Request:
     seed: int | None = None
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     affinity: str | None = None  # requests with the same one go to the replica that has their cache
+    images: Sequence[Image] = ()
 
 
 @dataclass(frozen=True)

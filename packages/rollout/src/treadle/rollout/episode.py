@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from treadle.protocol import Completion, Request, Sampling, StopReason
+from treadle.protocol import Completion, Image, Request, Sampling, StopReason
 from treadle.rollout.sampler import Sampler
 
 
@@ -19,6 +19,7 @@ class Transcript:
     versions: list[int] = field(default_factory=list)  # -1 where not sampled
     stop_reason: StopReason | None = None
     routes: np.ndarray | None = field(default=None, compare=False)  # of the first tokens, for router replay
+    images: Sequence[Image] = ()
 
     def observe(self, tokens: Sequence[int]) -> None:
         """Appends tokens that the model is shown."""
@@ -44,9 +45,11 @@ class Transcript:
         return self.tokens[self.sampled.index(True) :] if True in self.sampled else []
 
 
-async def single_answer(sampler: Sampler, prompt: Sequence[int], sampling: Sampling, seed: int) -> Transcript:
+async def single_answer(
+    sampler: Sampler, prompt: Sequence[int], sampling: Sampling, seed: int, images: Sequence[Image] = ()
+) -> Transcript:
     """The shortest episode: a prompt and one response."""
-    transcript = Transcript()
+    transcript = Transcript(images=images)
     transcript.observe(prompt)
-    transcript.act(await sampler.generate(Request(prompt, sampling, seed)))
+    transcript.act(await sampler.generate(Request(prompt, sampling, seed, images=images)))
     return transcript

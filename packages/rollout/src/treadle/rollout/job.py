@@ -16,6 +16,8 @@ class Job:
         self.id = request.id
         self.sampling = request.sampling
         self.tokens = list(request.tokens)
+        self.images = request.images
+        self.positions: np.ndarray | None = None  # [3, limit], where images lie in a plane
         self.limit = limit
         self.random = random.Random(request.seed)
         self._prompt_length = len(self.tokens)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,8 +31,9 @@ class Outcome(NamedTuple):
 
     @classmethod
     def of(cls, episode: Episode) -> "Outcome":
+        prompt = replace(episode.prompt, images=()) if episode.prompt.images else episode.prompt
         return cls(
-            *(episode.group, episode.prompt, episode.response, episode.score, episode.failure),
+            *(episode.group, prompt, episode.response, episode.score, episode.failure),
             episode.stop_reason,
             sum(len(row.response) for row in episode.rows),
             next((version for row in episode.rows for version in row.versions if version >= 0), None),
@@ -103,6 +105,8 @@ def as_batch(episodes: list[Episode], greedy: list[Episode], needs: Needs) -> Da
         "data_source": [episode.prompt.data_source for episode in owners],
     }
     rows |= {f"column/{name}": [episode.prompt.columns[name] for episode in owners] for name in needs.columns}
+    if needs.images:
+        rows["images"] = [tuple(transcript.images) for transcript in transcripts]
     if needs.greedy_scores:
         rows["greedy_scores"] = [baselines[episode.group] for episode in owners]
     if needs.turns:

@@ -29,6 +29,8 @@ _SEEN_WITHIN = 90  # seconds; NFS may hide a new file for a minute
 _FIXED = (
     "model.path",
     "model.overrides",
+    *("model.lora_rank", "model.lora_alpha", "model.lora_targets", "model.lora_adapter", "model.quantize"),
+    "model.freeze_vision",
     "data.shuffle",
     "run.seed",
     "run.start_from",
@@ -77,7 +79,7 @@ class Checkpoint:
             section, name = key.split(".")
             was, now = (tree.get(section, {}).get(name) for tree in (self.state["config"], config))
             moved = now and str(was).startswith("/") and not Path(was.partition(":")[0]).exists()
-            if was != now and not moved:
+            if was != now and (was or now) and not moved:  # an older run lacks the newer keys
                 raise UserError(f"{key}: this is {now!r}, but {self.path} was trained with {was!r}. {advice}")
         if self.state["prompts"] != prompts:
             raise UserError(

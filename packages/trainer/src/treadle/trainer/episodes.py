@@ -1,6 +1,7 @@
 """Plays and scores the episodes of a group, beside a sampler."""
 
 import contextlib
+import functools
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -8,8 +9,8 @@ from typing import Any, Self
 
 import torch
 
-from treadle.engines import Engine, ModelOptions
-from treadle.protocol import DataProto, Sampling, UserError, on_compute_thread
+from treadle.engines import Engine, ModelOptions, models
+from treadle.protocol import DataProto, Image, Sampling, UserError, on_compute_thread
 from treadle.rollout import (
     Agent,
     Chat,
@@ -26,6 +27,7 @@ from treadle.rollout import (
 from treadle.rollout.rewards import Batcher, add_up
 from treadle.trainer.config import Config, Needs
 from treadle.trainer.data import Inputs, Prompt, longest_conversation
+from treadle.trainer.data.pictures import decode
 from treadle.trainer.tasks import all_of
 
 
@@ -62,8 +64,8 @@ class Episodes:
             sandbox = await enter(Sandbox(config.sandbox))
             logits = Batcher(self._classify, config.classifier.concurrency)
             self._cleanup.push_async_callback(logits.close)
-            models: dict[str, Any] = {"judge": config.judge, "classifier": config.classifier}
-            self._rewards = await enter(Rewards(config.reward, sandbox=sandbox, logits=logits, **models))
+            judges: dict[str, Any] = {"judge": config.judge, "classifier": config.classifier}
+            self._rewards = await enter(Rewards(config.reward, sandbox=sandbox, logits=logits, **judges))
             if config.agent.enabled:
                 options = replace(config.agent, context_tokens=longest_conversation(config))
                 chat = Chat(self.tokenizer, options.call_format, config.data.chat_template_kwargs)
@@ -122,8 +124,11 @@ class Episodes:
             prompt.tokens.tolist(),
         )
 
+        images = await on_compute_thread(self._process, prompt) if prompt.images else ()
+        play = self._agent.play if self._agent else functools.partial(self._answer, images)
+
         async def one(sampling: Sampling, seed: int) -> Episode:
-            played = await (self._agent.play if self._agent else self._answer)(sampler, task, sampling, seed)
+            played = await play(sampler, task, sampling, seed)
             try:
                 score, failure = await self._score(task, played, required), None
             except RewardFailure as error:
@@ -133,8 +138,19 @@ class Episodes:
 
         return await all_of(one(each, _hash(seed, group, sample)) for sample, each in enumerate(samplings))
 
-    async def _answer(self, sampler: Sampler, task: Task, sampling: Sampling, seed: int) -> Trajectory:
-        row = await single_answer(sampler, task.tokens or (), sampling, seed)
+    @functools.cached_property
+    def _processor(self) -> models.ImageProcessor:
+        return models.ImageProcessor(self._config.model)
+
+    def _process(self, prompt: Prompt) -> list[Image]:
+        """Once for a group, whose rows all refer to the same arrays."""
+        png = self._config.rollout.backend != "native"
+        return [self._processor(picture, png=png)[0] for picture in decode(prompt.place, prompt.images)]
+
+    async def _answer(
+        self, images: Sequence[Image], sampler: Sampler, task: Task, sampling: Sampling, seed: int
+    ) -> Trajectory:
+        row = await single_answer(sampler, task.tokens or (), sampling, seed, images)
         response = self.tokenizer.decode(row.response, skip_special_tokens=True)
         messages = [*task.messages, {"role": "assistant", "content": response}]
         return Trajectory([row], messages, response, str(row.stop_reason), {}, None, None)

@@ -51,8 +51,6 @@ class Run:
         self, config: Config, needs: Needs, player: Episodes, cleanup: contextlib.AsyncExitStack
     ) -> None:
         self._config = config
-        routes = config.rollout.router_replay
-        self._needs = replace(needs, routes=routes, bulk=(*needs.bulk, "routes", "images"))
         self._cleanup = cleanup
         minutes = config.run.max_minutes
         self._deadline = began() + 60 * minutes if minutes else None
@@ -66,6 +64,12 @@ class Run:
             needs_answer=player.needs_answer,
             tokenizer=player.tokenizer,
             tools=player.tools,
+        )
+        self._needs = replace(
+            needs,
+            routes=config.rollout.router_replay,
+            images=self._inputs.processor is not None,
+            bulk=(*needs.bulk, "routes", "images"),
         )
         cleanup.enter_context(self._folder.locked())
         self._checkpoints = Checkpoints(config.run, as_plain(config), self._inputs.train.fingerprint())
@@ -235,5 +239,7 @@ class Run:
                 storage.delete(parcel)
             else:
                 await actor.export(str(draft))
+            if self._inputs.processor:
+                self._inputs.processor.save(draft)
             self._inputs.tokenizer.save_pretrained(draft)
         self._display.say(f"The trained model is in {self._folder.path / 'model'}.")

@@ -8,19 +8,27 @@ from treadle.engines.models.loading import (
     ModelOptions,
     adapt,
     context_length,
+    empty_model,
     load_config,
     load_model,
     load_tokenizer,
     place,
     read_model,
+    read_placed,
     stop_ids,
 )
+from treadle.engines.models.lora import Adapter
 from treadle.engines.models.probing import agree, probe_tokens
+from treadle.engines.models.processing import ImageProcessor
 from treadle.engines.models.routing import Routed, Routers, has_experts, routers_of
+from treadle.engines.models.vision import Pictures, grid_positions, mark_images, takes_images, tower_of
 
 __all__ = [
+    "Adapter",
     "Attend",
+    "ImageProcessor",
     "ModelOptions",
+    "Pictures",
     "Recomputation",
     "Routed",
     "Routers",
@@ -33,19 +41,25 @@ __all__ = [
     "compute_dtype",
     "context_length",
     "default_device",
+    "empty_model",
     "free_memory",
+    "grid_positions",
     "has_experts",
     "load_config",
     "load_model",
     "load_tokenizer",
+    "mark_images",
     "packed_inputs",
     "packs",
     "place",
     "probe_tokens",
     "read_model",
+    "read_placed",
     "routers_of",
     "share_host",
     "single_row",
     "stop_ids",
+    "takes_images",
+    "tower_of",
     "usable_cpus",
 ]

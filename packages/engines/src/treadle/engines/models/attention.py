@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor
 
 from treadle.engines.models.probing import agree, probe_tokens
+from treadle.engines.models.vision import takes_images
 from treadle.kernels import Segments, attention
 
 if TYPE_CHECKING:
@@ -27,12 +28,13 @@ Attend = Callable[..., Tensor]
 
 def packs(model: PreTrainedModel) -> bool:
     """Whether `model` runs on `packed_inputs`. If not, it takes padded batches."""
-    return model.config._attn_implementation == _NAME
+    return _text_config(model)._attn_implementation == _NAME
 
 
 def packed_inputs(tokens: Tensor, positions: Tensor, attend: Attend) -> dict[str, Any]:
     """The model's arguments for one flat row of tokens, where `attend` knows what each may see."""
-    return {"input_ids": tokens[None], "position_ids": positions[None], "use_cache": False, "attend": attend}
+    positions = positions.unsqueeze(-2)  # they may have three axes
+    return {"input_ids": tokens[None], "position_ids": positions, "use_cache": False, "attend": attend}
 
 
 def single_row(model: PreTrainedModel, tokens: Tensor) -> dict[str, Any]:
@@ -74,12 +76,21 @@ def plug_in_attention(model: PreTrainedModel) -> None:
     if not model._can_set_attn_implementation() or not layer_types <= {"full_attention", "sliding_attention"}:
         return
     transformers.AttentionInterface.register(_NAME, torch.compiler.disable(_attention))
-    plain = model.config._attn_implementation
+    plain = _text_config(model)._attn_implementation
     try:
         _try_packing(model)
     except Exception as error:  # models fail in every way on inputs that they were not written for
         logger.info("%s takes padded batches: %r", type(model).__name__, error)
-        model.set_attn_implementation(plain)
+        _use(model, plain)
+
+
+def _text_config(model: PreTrainedModel) -> Any:
+    return model.config.text_config if takes_images(model.config) else model.config
+
+
+def _use(model: PreTrainedModel, name: str) -> None:
+    """A vision tower keeps its own attention."""
+    model.set_attn_implementation({"text_config": name} if takes_images(model.config) else name)
 
 
 def _attention(
@@ -119,7 +130,7 @@ def _try_packing(model: PreTrainedModel) -> None:
         windows.append(window)
         return attention(q, k, v, segments, window=window, **options)
 
-    model.set_attn_implementation(_NAME)
+    _use(model, _NAME)
     kept = torch.arange(1, 9, device=tokens.device)
     packed = model(**packed_inputs(tokens, positions, attend), logits_to_keep=kept).logits[0]
     if not agree(packed, torch.cat([first[1:], second[2:]]), model.dtype):

@@ -11,15 +11,18 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from treadle.engines.models.attention import packs
-from treadle.engines.models.loading import ModelOptions
+from treadle.engines.models.vision import takes_images
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+    from treadle.engines.models.loading import ModelOptions
+
 
 def blocks_of(model: PreTrainedModel) -> list[nn.Module]:
     """The layers of the language model: the list of modules in it that holds the most weights."""
-    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    inside = model.get_decoder() if takes_images(model.config) else model
+    lists = [module for module in inside.modules() if isinstance(module, nn.ModuleList)]
     return list(max(lists, key=lambda found: sum(p.numel() for p in found.parameters()), default=()))
 
 

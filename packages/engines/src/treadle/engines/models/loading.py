@@ -13,8 +13,10 @@ import transformers
 from treadle.engines.models.attention import keep_soft_cap, packs, plug_in_attention
 from treadle.engines.models.device import compute_dtype
 from treadle.engines.models.fusion import fuse_layers, fuse_rotations
+from treadle.engines.models.lora import Adapter, on_shared_base, quantize
 from treadle.engines.models.probing import is_causal
 from treadle.engines.models.routing import take_over_routers
+from treadle.engines.models.vision import plug_in_images, takes_images, tower_of
 from treadle.protocol import UserError, option
 
 if TYPE_CHECKING:
@@ -38,6 +40,33 @@ class ModelOptions:
     compile: bool | None = option(None, "Run the blocks through torch.compile; null does on CUDA.")
     overrides: dict[str, Any] = option(dict, "Values that replace those in the model's config.json.")
     trust_remote_code: bool = option(False, "Allow Python code that comes with the model to run.")
+    lora_rank: int | None = option(None, "Train a new LoRA adapter of this rank, and freeze the rest.", ge=1)
+    lora_alpha: int | None = option(None, "Scales the adapter by alpha / rank; null is the rank.", ge=1)
+    lora_targets: tuple[str, ...] = option(
+        (), "The linear layers to adapt, such as q_proj or lm_head; by default all in the blocks."
+    )
+    lora_adapter: str | None = option(
+        None, "A peft adapter to go on training, in place of a new one.", path=True, min_length=1
+    )
+    lora_export: Literal["adapter", "merged"] = option("adapter", "What the trained model's folder holds.")
+    quantize: Literal["nf4"] | None = option(None, "Hold the base's linear layers in 4 bits (QLoRA).")
+    freeze_vision: bool = option(False, "Do not train the vision tower and its projection.")
+    image_options: dict[str, Any] = option(dict, "Settings of the model's image processor, such as size.")
+
+    def __post_init__(self) -> None:
+        unused = {}
+        if self.lora_adapter:
+            unused = dict.fromkeys(["lora_rank", "lora_alpha", "lora_targets"], "with model.lora_adapter")
+        elif not self.lora_rank:
+            names = ["lora_alpha", "lora_targets", "lora_export", "quantize"]
+            unused = dict.fromkeys(names, "without model.lora_rank or model.lora_adapter")
+        for name, reason in unused.items():
+            if getattr(self, name) != getattr(ModelOptions, name):
+                raise UserError(f"model.{name}: this has no effect {reason}. Leave it out.")
+
+    @property
+    def has_adapter(self) -> bool:
+        return bool(self.lora_rank or self.lora_adapter)
 
 
 def load_config(options: ModelOptions, *, classifier: bool = False) -> PreTrainedConfig:
@@ -46,7 +75,8 @@ def load_config(options: ModelOptions, *, classifier: bool = False) -> PreTraine
             options.path, trust_remote_code=options.trust_remote_code
         )
     auto, known, kind = _KINDS[classifier]
-    if auto not in getattr(config, "auto_map", {}) and type(config) not in getattr(transformers, known):
+    usual = auto in getattr(config, "auto_map", {}) or type(config) in getattr(transformers, known)
+    if not usual and (classifier or not takes_images(config)):
         raise UserError(f"model.path: {options.path} is a {config.model_type} model, not a {kind}.")
     _override(config, options.overrides, "model.overrides")
     return config
@@ -67,7 +97,7 @@ def read_model(options: ModelOptions, dtype: torch.dtype, *, classifier: bool = 
     """The model as transformers gives it: on the CPU, and in eval mode, so without dropout."""
     config = load_config(options, classifier=classifier)
     with _reading(options):
-        model, report = getattr(transformers, _KINDS[classifier][0]).from_pretrained(
+        model, report = _auto_class(config, classifier).from_pretrained(
             options.path,
             config=config,
             dtype=dtype,
@@ -83,12 +113,41 @@ def read_model(options: ModelOptions, dtype: torch.dtype, *, classifier: bool = 
         raise UserError(
             f"model.path: in {options.path}, {misfits[0]} has another shape than the config says."
         )
+    for module in tower_of(model) if options.freeze_vision else ():
+        module.requires_grad_(False)
     return model
+
+
+def empty_model(options: ModelOptions, *, untied: bool = False) -> PreTrainedModel:
+    """The plain model on the meta device, in float32. With `untied`, its output layer has its own weight."""
+    config = load_config(options)
+    if untied:
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    with _reading(options), torch.device("meta"):
+        return _auto_class(config, False).from_config(
+            config, dtype=torch.float32, trust_remote_code=options.trust_remote_code
+        )
+
+
+def read_placed(options: ModelOptions, device: torch.device, *, classifier: bool = False) -> PreTrainedModel:
+    """The whole model on `device`. Those that are to get an adapter share their parameters."""
+    dtype = compute_dtype(options.dtype, device)
+
+    def read() -> PreTrainedModel:
+        model = read_model(options, dtype, classifier=classifier)
+        if options.quantize:
+            quantize(model, device)
+        return place(model, device)
+
+    key = (options.path, repr(options.overrides), options.quantize, dtype, device, classifier)
+    return on_shared_base(key, read) if options.has_adapter else read()
 
 
 def load_model(options: ModelOptions, device: torch.device) -> PreTrainedModel:
     """The model on `device`, with those of treadle's kernels that it can take."""
-    model = place(read_model(options, compute_dtype(options.dtype, device)), device)
+    model = read_placed(options, device)
+    if options.has_adapter:
+        Adapter(model, options)
     adapt(model, options)
     return model
 
@@ -109,6 +168,8 @@ def adapt(model: PreTrainedModel, options: ModelOptions, *, classifier: bool = F
     if not classifier:
         take_over_routers(model)
         plug_in_attention(model)
+    if takes_images(model.config):
+        plug_in_images(model)
     fuse_layers(model)
     if packs(model) and model.device.type == "cpu" and not options.compile:  # the compiler fuses them itself
         fuse_rotations(model)
@@ -132,6 +193,11 @@ def stop_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> froz
         declared = getattr(source, "eos_token_id", None)
         ids.update([declared] if isinstance(declared, int) else declared or ())
     return frozenset(ids)
+
+
+def _auto_class(config: PreTrainedConfig, classifier: bool) -> Any:
+    sees = takes_images(config) and not classifier
+    return getattr(transformers, "AutoModelForImageTextToText" if sees else _KINDS[classifier][0])
 
 
 def _override(config: PreTrainedConfig, values: dict[str, Any], key: str) -> None:

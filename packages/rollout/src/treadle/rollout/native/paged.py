@@ -8,10 +8,11 @@ import mmap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.engines.models import packed_inputs, routers_of
+from treadle.engines.models import Pictures, packed_inputs, routers_of
 from treadle.kernels import Segments, attention
 from treadle.rollout.job import Job
 from treadle.rollout.native.graphs import DecodeGraphs
@@ -43,20 +44,34 @@ class PagedDecoder:
 
     def step(self, jobs: Sequence[Job]) -> tuple[list[Job], Tensor]:
         plan = self._scheduler.plan(jobs)
-        if (logits := self._graphs.run(plan)) is None:
-            logits = self._run(plan)
+        shown = self._show_images(jobs, plan) if any(job.images for job in jobs) else {}
+        if shown or (logits := self._graphs.run(plan)) is None:
+            logits = self._run(plan, shown)
         if self._routes is not None:
             _note_routes(self._routes, jobs, plan)
         return plan.ready, logits
 
-    def _run(self, plan: Pass) -> Tensor:
+    def _show_images(self, jobs: Sequence[Job], plan: Pass) -> dict[str, Any]:
+        """Gives `plan` plain ids and the model's positions. Returns what else a pass with pictures needs."""
+        positions = np.tile(plan.positions, (3, 1))
+        for job, count, end in zip(jobs, plan.counts, itertools.accumulate(plan.counts), strict=False):
+            if job.positions is not None:
+                positions[:, end - count : end] = job.positions[:, plan.positions[end - count : end]]
+        tokens, pictures = Pictures.unmark(np.array(plan.tokens), (x for job in jobs for x in job.images))
+        plan.tokens, plan.positions = tokens.tolist(), positions[0].tolist()  # the axes agree on text
+        shown: dict[str, Any] = {"pictures": pictures} if pictures else {}
+        if pictures and pictures.images[0].columns:
+            shown["position_ids"] = torch.from_numpy(positions[:, None]).to(self._device)
+        return shown
+
+    def _run(self, plan: Pass, shown: dict[str, Any]) -> Tensor:
         columns = torch.tensor([plan.tokens, plan.positions, plan.writes]).to(self._device, non_blocking=True)
         keys = torch.frombuffer(bytearray().join(plan.paths), dtype=torch.int32)
         segments = Segments.from_counts(keys, [*map(len, plan.paths)], plan.counts, self._device)
         lasts = torch.tensor(plan.lasts, dtype=torch.long).to(self._device, non_blocking=True)
-        return self._logits(columns, segments, lasts)
+        return self._logits(columns, segments, lasts, **shown)
 
-    def _logits(self, columns: Tensor, segments: Segments, lasts: Tensor) -> Tensor:
+    def _logits(self, columns: Tensor, segments: Segments, lasts: Tensor, **shown: Any) -> Tensor:
         tokens, positions, writes = columns
         calls = itertools.count()
 
@@ -69,7 +84,7 @@ class PagedDecoder:
                 q, keys.index_copy_(0, writes, k), values.index_copy_(0, writes, v), segments, **options
             )
 
-        inputs = packed_inputs(tokens, positions, attend) | {"logits_to_keep": lasts}
+        inputs = packed_inputs(tokens, positions, attend) | {"logits_to_keep": lasts, **shown}
         if self._routers is None:
             return self._model(**inputs).logits[0]
         with self._routers.watching() as seen:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -73,17 +74,19 @@ class NativeSampler:
         self._meeting: torch.distributed.TCPStore | None = None
         self._options = options or NativeOptions()
         self._device = device or models.default_device()
-        self._model = models.load_model(model, self._device).requires_grad_(False)
+        self._model = models.load_model(model, self._device)
+        self._store = WeightStore(self._model, adapter=model.has_adapter)
+        self._model.requires_grad_(False)
+        self._shares_base = model.has_adapter  # with engines, so it is neither repacked nor moved
         self._tokenizer = models.load_tokenizer(model)
         self._stop_ids = models.stop_ids(self._model, self._tokenizer)
         self._vocabulary = self._model.get_input_embeddings().weight.shape[0]
         self._context = models.context_length(self._model.config)
         self.cache_tokens = self._options.cache_tokens or self._fitting_cache(longest or self._context)
         self._decoder = self._new_decoder(self.cache_tokens)
-        self._store = WeightStore(self._model)
         if models.compiles(model, self._model):
             models.compile_blocks(self._model)
-        elif self._device.type == "cpu":
+        elif self._device.type == "cpu" and not self._shares_base:
             self._store.freeze_linears(self._trial)
         self._trial()  # takes the cache's memory, before the engines plan theirs
 
@@ -128,7 +131,8 @@ class NativeSampler:
         async with self._turn:
             self._asleep = True
             await on_compute_thread(self._decoder.reset, free=True)
-            await on_compute_thread(self._model.cpu)
+            if not self._shares_base:
+                await on_compute_thread(self._model.cpu)
 
     async def wake(self, *, cache: bool) -> None:
         async with self._turn:
@@ -143,6 +147,14 @@ class NativeSampler:
 
     def _new_job(self, request: Request) -> Job:
         job = new_job(request, self._jobs, self._vocabulary, self._context)
+        if request.images:
+            if not (models.takes_images(self._model.config) and models.packs(self._model)):
+                raise UserError(f"The native sampler cannot give images to {type(self._model).__name__}.")
+            marked = models.mark_images(np.array(job.tokens), request.images)
+            job.tokens = marked.tolist()
+            job.positions = models.grid_positions(
+                np.pad(marked, (0, job.limit - len(marked))), request.images
+            )
         if request.sampling.router_replay:
             models.routers_of(self._model, needed_by="rollout.router_replay")
         if job.limit > self.cache_tokens:

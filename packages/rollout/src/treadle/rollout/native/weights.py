@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from treadle.engines.models import tower_of
 from treadle.kernels import FrozenLinear
 
 logger = logging.getLogger(__name__)
@@ -21,9 +22,9 @@ class _Frozen(NamedTuple):
 class WeightStore:
     """Writes tensors, by their transformers names, to wherever `model` keeps them."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, *, adapter: bool = False) -> None:
         self._model = model
-        self._plain = dict(model.named_parameters())
+        self._plain = {name: p for name, p in model.named_parameters() if p.requires_grad or not adapter}
         self.shapes = {name: tuple(parameter.shape) for name, parameter in self._plain.items()}
         self._frozen: dict[str, list[_Frozen]] = {}  # a tied weight is in several layers
 
@@ -33,8 +34,11 @@ class WeightStore:
 
         name_of = {parameter: name for name, parameter in self._plain.items()}
         modules = self._model.named_modules(remove_duplicate=False)
+        untried = {module for part in tower_of(self._model) for module in part.modules()}
         layers: dict[str, Any] = {
-            path: layer for path, layer in modules if type(layer) in (nn.Linear, Conv1D)
+            path: layer
+            for path, layer in modules
+            if type(layer) in (nn.Linear, Conv1D) and layer not in untried
         }
         for path, layer in layers.items():
             transposed = isinstance(layer, Conv1D)

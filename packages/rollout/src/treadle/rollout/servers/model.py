@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 import transformers
 from torch import Tensor
 
@@ -15,10 +14,7 @@ class Outline:
     def __init__(self, options: models.ModelOptions) -> None:
         self.options = options
         self._config = models.load_config(options)
-        with torch.device("meta"):
-            self._model = transformers.AutoModelForCausalLM.from_config(
-                models.load_config(options), trust_remote_code=options.trust_remote_code
-            )
+        self._model = models.empty_model(options)
         with contextlib.suppress(OSError):  # not every model has one
             self._model.generation_config = transformers.GenerationConfig.from_pretrained(options.path)
         self.tokenizer = models.load_tokenizer(options)

@@ -53,6 +53,8 @@ class ServerSampler:
         self._changed = asyncio.Event()
 
     async def generate(self, request: Request) -> Completion:
+        if request.images:
+            raise UserError(f"treadle gives no images to {self._adapter.package}. Use the native sampler.")
         if request.sampling.router_replay:
             raise UserError(f"{self._adapter.package} gives treadle no routes. Use the native sampler.")
         job = new_job(request, self._calls, self._model.vocabulary, self._model.context)

@@ -77,6 +77,7 @@ class Worker:
             head="value" if role == "critic" else "logp",
             temperature=self._config.rollout.temperature,
             replay=role == "actor" and self._config.rollout.router_replay,
+            merges=self._config.rollout.backend != "native",
             device=self._device,
             distributed=self._config.cluster.kind != "local",
         )

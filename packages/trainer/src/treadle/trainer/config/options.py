@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from treadle.engines import EngineOptions, ModelOptions, TrainOptions
+from treadle.engines import EngineOptions, ModelOptions, TrainOptions, check_adapter_layout
 from treadle.protocol import Sampling, UserError, option
 from treadle.rollout import (
     AgentOptions,
@@ -220,6 +220,7 @@ class Config:
             if isinstance(options := getattr(self, section.name), EngineOptions):
                 try:
                     options.check_ranks(cluster.own_workers.get(section.name, cluster.workers))
+                    check_adapter_layout(self.model, options)
                 except ValueError as error:
                     raise UserError(f"{section.name}.{error}") from None
 
@@ -238,6 +239,7 @@ class Needs:
     greedy_scores: bool = False
     turns: bool = False
     routes: bool = False
+    images: bool = False
     reward_parts: tuple[str, ...] = ()
     filter_by: str | None = None  # an entry of the score that must vary within a group
     filter_rounds: int = 1

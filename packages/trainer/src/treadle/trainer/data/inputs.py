@@ -22,6 +22,7 @@ class Inputs:
     val: list[Prompt]
     longest: int  # the most tokens in a prompt and its response
     dropped: Metrics  # how many prompts were too long
+    processor: models.ImageProcessor | None = None  # if the model takes images
 
 
 def read_tokenizer(config: Config) -> Any:
@@ -52,7 +53,11 @@ def read_inputs(
     context = (
         longest_conversation(config) if agent else models.context_length(models.load_config(config.model))
     )
-    maker = PromptMaker(config.data, tokenizer, context, needs_answer=needs_answer, tools=tools)
+    sees = models.takes_images(models.load_config(config.model))
+    processor = models.ImageProcessor(config.model) if sees else None
+    maker = PromptMaker(
+        config.data, tokenizer, context, needs_answer=needs_answer, tools=tools, processor=processor
+    )
     prompts, dropped, longest = {}, {}, context if agent and context else 0
     for split, sampling in (("train", config.rollout), ("val", config.validation_sampling)):
         room = None if agent else sampling.max_tokens
@@ -66,12 +71,30 @@ def read_inputs(
             f"rollout.cache_tokens: {cache:,} cannot hold the longest prompt and response ({longest:,})."
         )
     order = PromptOrder(prompts["train"], shuffle=config.data.shuffle, seed=config.run.seed)
-    return Inputs(tokenizer, order, prompts["val"], longest, dropped)
+    return Inputs(tokenizer, order, prompts["val"], longest, dropped, processor)
 
 
 def _check_model(config: Config) -> None:
     """Refuses keys that are for another kind of model."""
-    if not models.has_experts(models.load_config(config.model)):
+    model, found = config.model, models.load_config(config.model)
+    if not models.takes_images(found):
+        for name in ("freeze_vision", "image_options"):
+            if getattr(model, name):
+                raise UserError(f"model.{name}: this has no effect, as treadle gives {model.path} only text.")
+    elif config.agent.enabled:
+        raise UserError(f"agent: {model.path} is a vision-language model, which takes single turns only.")
+    elif config.rollout.backend != "native":
+        raise UserError(
+            f"rollout.backend: treadle gives no images to {config.rollout.backend}. Set it to native."
+        )
+    if model.has_adapter:
+        adapter = models.Adapter(models.empty_model(model), model)
+        if adapter.on_tied_head and config.rollout.backend != "native":
+            raise UserError(
+                f"rollout.backend: {config.rollout.backend} ties the output layer to the embeddings, so it "
+                "cannot follow an adapter on that layer. Set it to native."
+            )
+    if not models.has_experts(found):
         keys = {
             f"{name}.router_aux_coef": getattr(part, "router_aux_coef", 0)
             for name, part in vars(config).items()

@@ -33,4 +33,6 @@ class PromptOrder:
         digest = hashlib.sha256()
         for prompt in self.prompts:
             digest.update(prompt.tokens.tobytes() + b"\xff" * 4)
+            for image in prompt.images:
+                digest.update(image if isinstance(image, bytes) else image.name.encode(errors="replace"))
         return digest.hexdigest()

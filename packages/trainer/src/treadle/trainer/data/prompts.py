@@ -12,9 +12,11 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from treadle.engines.models import ImageProcessor
 from treadle.protocol import UserError
 from treadle.trainer.config import DataOptions
 from treadle.trainer.data.files import read_rows
+from treadle.trainer.data.pictures import MARKER, Placeholders, Source, as_parts, sources_of
 
 _ANSWER_KEYS = ("reward_model.ground_truth", "answer")
 _CHUNK = 1024  # rows that are tokenised at once
@@ -29,6 +31,7 @@ class Prompt:
     extra_info: dict[str, Any]
     columns: dict[str, Any]  # those that the algorithm reads
     messages: Sequence[dict[str, Any]] = ()  # text is one message of the user
+    images: tuple[Source, ...] = ()
 
 
 class PromptMaker:
@@ -38,6 +41,7 @@ class PromptMaker:
         context: the most tokens that the model takes, if there is a limit.
         needs_answer: whether the reward cannot do without `ground_truth`.
         tools: the schemas that the chat template shows.
+        processor: that of a model which takes images.
     """
 
     def __init__(
@@ -48,7 +52,9 @@ class PromptMaker:
         *,
         needs_answer: bool,
         tools: Sequence[dict[str, Any]] = (),
+        processor: ImageProcessor | None = None,
     ) -> None:
+        self._placeholders = Placeholders(processor) if processor else None
         self._options = options
         self._tokenizer = tokenizer
         self._context = context
@@ -128,8 +134,10 @@ class PromptMaker:
         key = self._options.prompt_key
         if (value := _lookup(row, key)) is None:
             raise _missing(place, row, key, "data.prompt_key")
-        if row.get("images") or row.get("videos"):
-            raise UserError(f"{place}: the row has images or videos, and only text is supported.")
+        if row.get("videos"):
+            raise UserError(f"{place}: the row has videos, and only text and images are supported.")
+        if (shows := bool(row.get("images"))) and not self._placeholders:
+            raise UserError(f"{place}: the row has images, and treadle gives this model only text.")
         if isinstance(value, str):
             if not value.strip():
                 raise UserError(f"{place}: {key!r} is empty.")
@@ -144,9 +152,10 @@ class PromptMaker:
             raise UserError(
                 f"{place}: the tokenizer has no chat template for messages. Set data.chat_template."
             )
-        messages = [_as_text(place, message) for message in value]
+        messages = [_as_text(place, message, shows=shows) for message in value]
+        given = [as_parts(message, shows=shows) for message in messages] if self._placeholders else messages
         try:
-            text = self._tokenizer.apply_chat_template(messages, tokenize=False, **self._variables)
+            text = self._tokenizer.apply_chat_template(given, tokenize=False, **self._variables)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise UserError(f"{place}: the chat template (data.chat_template) fails: {error}") from None
         return _encodable(place, text), True, messages
@@ -168,19 +177,31 @@ class PromptMaker:
             raise UserError(f"{place}: 'extra_info' must be an object, not {extra!r:.60}.")
         data_source = row.get("data_source") or (Path(source).stem if os.path.exists(source) else source)  # noqa: PTH110
         values = {name: _column(place, extra | row, name, source) for name in columns}
-        return Prompt(place, np.array(tokens, np.int32), str(data_source), answer, extra, values, messages)
+        images: tuple[Source, ...] = ()
+        if self._placeholders and row.get("images"):
+            folder = Path(source).parent if os.path.isfile(source) else Path()  # noqa: PTH113
+            images = sources_of(place, row["images"], folder)
+            tokens = self._placeholders.expand(place, tokens, images)
+        ids = np.array(tokens, np.int32)
+        return Prompt(place, ids, str(data_source), answer, extra, values, messages, images)
 
 
 def _is_present(value: Any) -> bool:
     return value is not None and not (isinstance(value, float) and math.isnan(value))  # pandas' missing value
 
 
-def _as_text(place: str, message: dict[str, Any]) -> dict[str, Any]:
+def _as_text(place: str, message: dict[str, Any], *, shows: bool) -> dict[str, Any]:
     # Parquet gives every message the fields of all the others, as nulls.
     message = {name: part for name, part in message.items() if part is not None}
     if isinstance(parts := message.get("content"), list):  # most templates would print the list itself
+        if shows:
+            parts = [
+                {"text": MARKER} if isinstance(x, dict) and x.get("type") == "image" else x for x in parts
+            ]
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-            raise UserError(f"{place}: a message has a part that is not text, and only text is supported.")
+            raise UserError(
+                f"{place}: a message has a part that is not text. Images go in the column 'images'."
+            )
         message["content"] = "".join(part["text"] for part in parts)
     return message
 

@@ -110,8 +110,8 @@ def prompts(processor):
     found = []
     for pictures in ([wide], [twin], [tall], [tall, wide], []):
         tokens, images = [5, 6], []
-        for image, run in (processor(each, png=True) for each in pictures):
-            tokens += [START, *run, END, 7] if image.columns else [*run, 7]
+        for image in (processor(each, png=True) for each in pictures):
+            tokens += [START, *image.tokens, END, 7] if image.columns else [*image.tokens, 7]
             images.append(image)
         found.append(([*tokens, 8], pictures, tuple(images)))
     return found

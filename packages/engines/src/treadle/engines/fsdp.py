@@ -84,7 +84,9 @@ class FsdpBackend(Backend):
             trained = {name: p for name, p in self.network.named_parameters() if p.requires_grad}
             masters = {name: local(masters.get(name, parameter)) for name, parameter in trained.items()}
             self.optimizer = Optimizer(trained, masters, options, ranks)
-        self.memory = MemoryPlan(device, options, costs, self.optimizer, ranks.world)
+        self.memory = MemoryPlan(
+            device, options, costs, self.optimizer, ranks.world, adapter=model.has_adapter
+        )
         if models.compiles(model, loaded):
             models.compile_blocks(loaded)
         self._recomputation = models.Recomputation(loaded)

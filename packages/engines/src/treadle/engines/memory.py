@@ -87,6 +87,7 @@ class MemoryPlan:
     Args:
         costs, optimizer: None for an engine that only infers.
         ranks: they all make the same choices, those that suit the rank with the least memory.
+        adapter: whether only an adapter trains.
     """
 
     def __init__(
@@ -96,7 +97,11 @@ class MemoryPlan:
         costs: Costs | None,
         optimizer: Optimizer | None,
         ranks: Group = _ALONE,
+        *,
+        adapter: bool = False,
     ) -> None:
+        # Each pass adds to the whole gradient. An adapter's is small, so small passes cost it little time.
+        self._cpu_tokens = 384 if adapter else 1408
         self._ranks = ranks
         self._device = device
         self._costs = costs
@@ -122,7 +127,7 @@ class MemoryPlan:
         if self._asked_tokens:
             return min(self._asked_tokens, self._token_limit)
         # Past these sizes the products run no faster. A longer prompt is repeated in fewer passes.
-        budget = max(1408, min(3 * prompt, 4096)) if self._device.type == "cpu" else 16384
+        budget = max(self._cpu_tokens, min(3 * prompt, 4096)) if self._device.type == "cpu" else 16384
         if self._costs and not self._recompute:
             # Passes too small to share a prompt, or to fill the device, cost more than recomputation.
             floor = 0 if self._recompute is False else max(2 * prompt, budget // 8)

@@ -135,7 +135,7 @@ class Optimizer:
             [state["exp_avg_sq"]],
             [],
             [state["step"]],
-            fused=True,
+            fused=master.device.type != "npu",  # only some versions of torch_npu have that kernel
             amsgrad=False,
             beta1=beta1,
             beta2=beta2,

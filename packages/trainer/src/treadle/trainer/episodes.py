@@ -145,7 +145,7 @@ class Episodes:
     def _process(self, prompt: Prompt) -> list[Image]:
         """Once for a group, whose rows all refer to the same arrays."""
         png = self._config.rollout.backend != "native"
-        return [self._processor(picture, png=png)[0] for picture in decode(prompt.place, prompt.images)]
+        return [self._processor(picture, png=png) for picture in decode(prompt.place, prompt.images)]
 
     async def _answer(
         self, images: Sequence[Image], sampler: Sampler, task: Task, sampling: Sampling, seed: int

@@ -1,6 +1,7 @@
 """The one place that looks at the accelerator."""
 
 import importlib.util
+import os
 
 import torch
 
@@ -14,6 +15,11 @@ def default_device() -> torch.device:
     if importlib.util.find_spec("torch_npu"):
         npu = importlib.import_module("torch_npu").npu
         if npu.is_available():
+            for side in (
+                "HOST",
+                "NPU",
+            ):  # HCCL's ports are fixed, and an engine and a server may share a device
+                os.environ.setdefault(f"HCCL_{side}_SOCKET_PORT_RANGE", "auto")
             return torch.device("npu", npu.current_device())
     return torch.device("cpu")
 

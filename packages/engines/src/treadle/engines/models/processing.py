@@ -36,8 +36,8 @@ class ImageProcessor:
                 self._images, load_tokenizer(options), image_seq_len=(side // step) ** 2
             )
 
-    def __call__(self, picture: Any, *, png: bool = False) -> tuple[Image, list[int]]:
-        """For a PIL image in RGB. The tokens replace the one placeholder that a chat template writes."""
+    def __call__(self, picture: Any, *, png: bool = False) -> Image:
+        """For a PIL image in RGB. Its tokens replace the one placeholder that a chat template writes."""
         columns = None
         if self._tiles:
             text = self._tiles.tokenizer.decode([self.placeholder])
@@ -57,10 +57,7 @@ class ImageProcessor:
         file = io.BytesIO()
         if png:
             picture.save(file, "PNG", compress_level=1)
-        size = tokens.count(self.placeholder)
-        return Image(
-            int.from_bytes(digest[:8]), self.placeholder, size, arrays, columns, file.getvalue()
-        ), tokens
+        return Image(int.from_bytes(digest[:8]), self.placeholder, tokens, arrays, columns, file.getvalue())
 
     def save(self, path: Path) -> None:
         (self._tiles or self._images).save_pretrained(path)

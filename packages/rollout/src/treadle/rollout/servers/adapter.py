@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-from treadle.protocol import Sampling
+from treadle.protocol import Image, Sampling
 from treadle.rollout.backends import SamplerOptions
 from treadle.rollout.servers.client import Client
 from treadle.rollout.servers.model import Outline
@@ -21,6 +21,7 @@ class Launch:
     longest: int | None
     frees_memory: bool  # when it sleeps
     scratch: Path
+    device_type: str
 
 
 class Command(NamedTuple):
@@ -61,7 +62,14 @@ class Adapter(Protocol):
         """Readies a server of a supported version. `plugin` says that weights go through the plug-in."""
 
     async def generate(
-        self, name: str, tokens: Sequence[int], new: int, sampling: Sampling, seed: int, stop_ids: list[int]
+        self,
+        name: str,
+        tokens: Sequence[int],
+        new: int,
+        sampling: Sampling,
+        seed: int,
+        stop_ids: list[int],
+        images: Sequence[Image] = (),
     ) -> Segment:
         """At most `new` more tokens. Every setting is sent, since a default may come from the model."""
 

@@ -66,7 +66,7 @@ async def open_servers(
             for variables in _placements(kind, options, device, devices, host):
                 process = ServerProcess(kind.package, logs)
                 stack.push_async_callback(process.stop)
-                launch = Launch(outline, options, dtype, longest, frees_memory, process.scratch)
+                launch = Launch(outline, options, dtype, longest, frees_memory, process.scratch, device.type)
                 _start(kind, process, python, launch, variables | given)
                 servers.append((Client(f"http://127.0.0.1:{process.port}"), process))
         for client, _ in servers:
@@ -134,6 +134,8 @@ def _placements(
             f"rollout.tensor_parallel times rollout.data_parallel is {options.devices}, "
             f"and the devices here number {len(ids)}."
         )
+    if device.type == "npu":  # its runtime finds no device in a list that is out of order
+        ids = sorted(ids, key=int)
     each = options.devices // count
     return [network | {variable: ",".join(ids[i * each : (i + 1) * each])} for i in range(count)]
 

@@ -53,8 +53,8 @@ class ServerSampler:
         self._changed = asyncio.Event()
 
     async def generate(self, request: Request) -> Completion:
-        if request.images:
-            raise UserError(f"treadle gives no images to {self._adapter.package}. Use the native sampler.")
+        if not all(image.png for image in request.images):
+            raise ValueError("a server needs each image's `png`")
         if request.sampling.router_replay:
             raise UserError(f"{self._adapter.package} gives treadle no routes. Use the native sampler.")
         job = new_job(request, self._calls, self._model.vocabulary, self._model.context)
@@ -153,7 +153,7 @@ class ServerSampler:
         self._flights[call] = (name, asyncio.Future())
         try:
             segment = await self._adapter.generate(
-                name, job.tokens, job.limit - len(job.tokens), job.sampling, seed, self._stop_ids
+                name, job.tokens, job.limit - len(job.tokens), job.sampling, seed, self._stop_ids, job.images
             )
         except Refused as refusal:
             raise UserError(str(refusal)) from None
@@ -165,6 +165,8 @@ class ServerSampler:
             job.append(token, logp, version)
             if reason := job.stop_reason(self._model.stop_ids, self._model.tokenizer.decode):
                 return reason
+        if job.images and job.images[0].placeholder in segment.tokens:
+            return "length"  # in a further segment, the server would take it for another image
         return None if segment.tokens or segment.interrupted else "length"
 
     async def _recall(self, calls: list[_Call], *, everything: bool) -> None:

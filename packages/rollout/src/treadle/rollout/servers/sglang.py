@@ -10,9 +10,10 @@ from pathlib import Path
 
 import torch
 
-from treadle.protocol import Sampling, UserError
+from treadle.protocol import Image, Sampling, UserError
 from treadle.rollout.servers.adapter import Adapter, Capacity, Command, Launch, Segment
 from treadle.rollout.servers.client import Client, Refused
+from treadle.rollout.servers.images import as_url, check_expanded, collapsed
 
 _LOADER = "treadle_plugin.load_into_sglang"
 _UNUSED_CONTEXT = 6  # SGLang refuses a prompt that comes this close to its context length
@@ -45,6 +46,7 @@ class Sglang(Adapter):
             "model-path": model.options.path,
             "trust-remote-code": model.options.trust_remote_code,
             "json-model-override-args": model.overrides or None,
+            **({"mm-process-config": {"image": sizes}} if (sizes := model.options.image_options) else {}),
             "tensor-parallel-size": options.tensor_parallel,
             "expert-parallel-size": options.expert_parallel,
             "mem-fraction-static": options.memory_share,
@@ -58,6 +60,7 @@ class Sglang(Adapter):
             # Its ranks would otherwise meet on a port of every address.
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{launch.scratch}/ranks",
             "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # by the part that is never used
+            "SGLANG_VLM_CACHE_SIZE_MB": "0",  # new weights would not empty this cache of images' features
             "SGLANG_TIMEOUT_KEEP_ALIVE": "600",
         }
         return Command(["sglang.launch_server"], defaults, fixed, variables)
@@ -78,7 +81,14 @@ class Sglang(Adapter):
         return Capacity(self._workers, info["max_req_input_len"])
 
     async def generate(
-        self, name: str, tokens: Sequence[int], new: int, sampling: Sampling, seed: int, stop_ids: list[int]
+        self,
+        name: str,
+        tokens: Sequence[int],
+        new: int,
+        sampling: Sampling,
+        seed: int,
+        stop_ids: list[int],
+        images: Sequence[Image] = (),
     ) -> Segment:
         settings = {
             "max_new_tokens": new,
@@ -95,8 +105,12 @@ class Sglang(Adapter):
         if sampling.top_k == 1:  # SGLang would call this greedy, and leave temperature out of the log-prob
             settings |= {"top_k": 2, "top_p": 1e-6}
         body = {"rid": name, "input_ids": tokens, "sampling_params": settings, "return_logprob": True}
+        if images:
+            body |= {"input_ids": collapsed(tokens, images), "image_data": [*map(as_url, images)]}
         meta = (await self._client.post("/generate", body))["meta_info"]
         entries = meta.get("output_token_logprobs") or ()
+        if images and entries:
+            check_expanded("SGLang", tokens, meta["prompt_tokens"])
         interrupted = meta["finish_reason"]["type"] == "abort"
         logp = [math.nan if entry[0] is None else entry[0] for entry in entries]
         return Segment([entry[1] for entry in entries], logp, interrupted)

@@ -5,9 +5,10 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from treadle.protocol import SamplerLost, Sampling, UserError
+from treadle.protocol import Image, SamplerLost, Sampling, UserError
 from treadle.rollout.servers.adapter import Adapter, Capacity, Command, Launch, Segment
 from treadle.rollout.servers.client import Client
+from treadle.rollout.servers.images import as_url, check_expanded, collapsed
 
 _NOT_FINITE = -9999.0
 
@@ -21,6 +22,7 @@ class Vllm(Adapter):
 
     def __init__(self, client: Client) -> None:
         self._client = client
+        self._holds_features = False  # of images, which new weights make stale
 
     @staticmethod
     def command(launch: Launch) -> Command:
@@ -31,10 +33,13 @@ class Vllm(Adapter):
             "max-num-seqs": options.max_sequences,
             "generation-config": "vllm",
             "disable-uvicorn-access-log": True,
+            # vllm-ascend's own layout of weights does not survive an update, or sleep.
+            "additional-config": {"weight_nz_mode": 0} if launch.device_type == "npu" else None,
         }
         fixed = {
             "trust-remote-code": model.options.trust_remote_code,
             "hf-overrides": model.overrides or None,
+            **({"mm-processor-kwargs": sizes} if (sizes := model.options.image_options) else {}),
             "tensor-parallel-size": options.tensor_parallel,
             "data-parallel-size": options.data_parallel,
             "enable-expert-parallel": options.expert_parallel > 1,
@@ -49,6 +54,7 @@ class Vllm(Adapter):
         }
         variables = {
             "VLLM_SERVER_DEV_MODE": "1",
+            "VLLM_ASCEND_ENABLE_NZ": "0",  # the older name of weight_nz_mode
             "VLLM_HOST_IP": "127.0.0.1",
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "600",
@@ -71,7 +77,14 @@ class Vllm(Adapter):
         return Capacity(workers, (await self._client.get("/v1/models"))["data"][0]["max_model_len"])
 
     async def generate(
-        self, name: str, tokens: Sequence[int], new: int, sampling: Sampling, seed: int, stop_ids: list[int]
+        self,
+        name: str,
+        tokens: Sequence[int],
+        new: int,
+        sampling: Sampling,
+        seed: int,
+        stop_ids: list[int],
+        images: Sequence[Image] = (),
     ) -> Segment:
         if sampling.temperature and not 0.01 <= sampling.temperature <= 2:
             raise UserError(f"vLLM takes a temperature of 0, or from 0.01 to 2, not {sampling.temperature}.")
@@ -90,7 +103,14 @@ class Vllm(Adapter):
             "skip_special_tokens": False,
         }
         body = {"request_id": name, "token_ids": tokens, "sampling_params": settings}
-        (choice,) = (await self._client.post("/inference/v1/generate", body))["choices"]
+        if images:
+            parts = [{"type": "image_url", "url": as_url(image)} for image in images]
+            body |= {"token_ids": collapsed(tokens, images), "content_parts": parts}
+            self._holds_features = True
+        answer = await self._client.post("/inference/v1/generate", body)
+        (choice,) = answer["choices"]
+        if images and choice["token_ids"]:
+            check_expanded("vLLM", tokens, answer["usage"]["prompt_tokens"])
         logp = [entry["logprob"] for entry in choice["logprobs"]["content"]]
         logp = [math.nan if value == _NOT_FINITE else value for value in logp]
         return Segment(choice["token_ids"], logp, choice["finish_reason"] == "abort")
@@ -100,7 +120,10 @@ class Vllm(Adapter):
         await self._client.post("/abort_requests", {"request_ids": ids})
 
     async def reset_cache(self) -> bool:
-        return (await self._client.post("/reset_prefix_cache"))["success"]
+        idle = (await self._client.post("/reset_prefix_cache"))["success"]
+        if idle and self._holds_features:
+            await self._client.post("/reset_encoder_cache")
+        return idle
 
     async def receive(self, order: str) -> None:
         await self._on_workers("treadle_load", order=order)

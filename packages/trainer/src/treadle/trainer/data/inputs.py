@@ -83,10 +83,8 @@ def _check_model(config: Config) -> None:
                 raise UserError(f"model.{name}: this has no effect, as treadle gives {model.path} only text.")
     elif config.agent.enabled:
         raise UserError(f"agent: {model.path} is a vision-language model, which takes single turns only.")
-    elif config.rollout.backend != "native":
-        raise UserError(
-            f"rollout.backend: treadle gives no images to {config.rollout.backend}. Set it to native."
-        )
+    elif config.rollout.backend == "sglang" and found.model_type == "idefics3":
+        raise UserError(f"rollout.backend: SGLang does not serve {model.path}. Set it to native or vllm.")
     if model.has_adapter:
         adapter = models.Adapter(models.empty_model(model), model)
         if adapter.on_tied_head and config.rollout.backend != "native":

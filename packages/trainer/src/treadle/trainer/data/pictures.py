@@ -95,7 +95,7 @@ class Placeholders:
     def _tokens(self, place: str, picture: Any) -> list[int]:
         if picture.size not in self._of_size:
             try:
-                self._of_size[picture.size] = self._processor(picture)[1]
+                self._of_size[picture.size] = self._processor(picture).tokens
             except (ValueError, TypeError, KeyError) as error:
                 raise UserError(
                     f"{place}: the image processor (model.image_options) fails: {error}"

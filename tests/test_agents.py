@@ -104,7 +104,7 @@ def test_the_end_id_is_trained_in_a_reply_and_not_in_a_prompt():
 
 
 def advantages_of(lengths, scores, **options):
-    """An episode has a row for each of its `lengths`."""
+    """An episode has a row for each of its `lengths`. The batch also gets its loss weights."""
     objective = Objective(AlgorithmOptions(**options), CorrectionOptions(), on_policy=True, max_tokens=8)
     prompt = Prompt("here", [7], "set", None, {}, {})
     episodes = []
@@ -113,7 +113,8 @@ def advantages_of(lengths, scores, **options):
             Transcript([7] * (n + 1), [False] + [True] * n, [0.0] * (n + 1), [0] * (n + 1)) for n in sizes
         ]
         episodes.append(Episode(0, prompt, rows, "", score, None))
-    return objective.with_advantages(join_groups([as_group(episodes, objective.needs)]), 0)
+    batch, metrics = objective.with_advantages(join_groups([as_group(episodes, objective.needs)]), 0)
+    return objective.with_loss_weights(batch), metrics
 
 
 def by_turn(turns, turn_rewards):
@@ -128,14 +129,25 @@ def by_turn(turns, turn_rewards):
         {"advantage": "reinforce_plus_plus", "advantage_options": {"gamma": 0.5}},
         {"advantage": "gdpo", "reward_parts": ("score", "style")},
         {"resample": "max_random"},
+        {"aggregation": "seq-mean-token-mean"},
+        {"aggregation": "seq-mean-token-sum"},
+        {"aggregation": "seq-mean-token-sum-norm"},
     ],
 )
 def test_a_split_episode_counts_as_the_same_episode_in_one_row(options):
     scores = [{"score": 1.0, "style": 3.0}, {"score": 0.0, "style": 2.0}, {"score": 0.5, "style": 0.0}]
     whole, expected = advantages_of([[7], [2], [5]], scores, **options)
     split, metrics = advantages_of([[2, 4, 1], [2], [1, 4]], scores, **options)
-    torch.testing.assert_close(*(batch.where("loss_mask").flat("advantages") for batch in (split, whole)))
+    for name in ("advantages", "loss_weight"):
+        torch.testing.assert_close(*(batch.where("loss_mask").flat(name) for batch in (split, whole)))
     assert metrics == pytest.approx(expected, abs=1e-6)
+
+
+def test_an_episode_that_is_drawn_twice_weighs_twice():
+    scores = [{"score": score} for score in (1.0, 0.0, 0.0)]
+    batch, _ = advantages_of([[1, 3], [2], [5]], scores, resample="pow", aggregation="seq-mean-token-sum")
+    assert batch.lengths.tolist() == [2, 4] * 3
+    assert batch.where("loss_mask").flat("loss_weight").tolist() == pytest.approx([1 / 3] * 12)
 
 
 def test_turns_are_numbered_and_rewarded_across_the_rows_of_an_episode():

@@ -64,6 +64,14 @@ def test_rows_of_one_and_nine_tokens_give_the_same_together_and_apart(name, aggr
     check_same_for_any_split(name, batch, weights, [1])
 
 
+@pytest.mark.parametrize("aggregation", typing.get_args(algos.Aggregation))
+def test_the_rows_of_an_episode_weigh_as_one_row(aggregation):
+    split, whole = (torch.arange(5) < torch.tensor(sizes)[:, None] for sizes in ([1, 2, 0, 4], [5, 2]))
+    weights = algos.token_weights(split, aggregation, length_norm=4, episodes=torch.tensor([7, -1, 3, 7]))
+    assert_close(weights.sum(1)[1], algos.token_weights(whole, aggregation, length_norm=4).sum(1)[1])
+    assert_close(weights[[0, 3]][split[[0, 3]]], algos.token_weights(whole, aggregation, length_norm=4)[0])
+
+
 @pytest.mark.parametrize("name", ROW_LOSSES)
 @for_random_batches
 def test_preference_losses_are_the_same_for_any_split_between_pairs(name, batch):

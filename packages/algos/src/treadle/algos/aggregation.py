@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from treadle.algos.grouping import number_episodes
 from treadle.algos.masking import check_choice, masked
 
 Aggregation = Literal[
@@ -26,7 +27,11 @@ def terms(loss: Tensor, mask: Tensor, **metrics: Tensor) -> Terms:
 
 
 def token_weights(
-    mask: Tensor, aggregation: Aggregation = "token-mean", *, length_norm: float | None = None
+    mask: Tensor,
+    aggregation: Aggregation = "token-mean",
+    *,
+    length_norm: float | None = None,
+    episodes: Tensor | None = None,
 ) -> Tensor:
     """The weight of each token, so that `(loss * weights).sum()` adds up over any split of the rows.
 
@@ -41,11 +46,13 @@ def token_weights(
     Args:
         mask: `[rows, tokens]`, of everything that one optimizer step sees.
         length_norm: a constant, usually the most tokens that a response may have.
+        episodes: `[rows]`, equal for rows that make up one episode. They count as one long row.
     """
     check_choice(Aggregation, aggregation=aggregation)
     (mask,) = masked(mask)
     weights = mask.to(torch.promote_types(torch.get_default_dtype(), torch.float32))
-    lengths = mask.sum(1, keepdim=True)
+    episode, count = number_episodes(episodes, len(mask), mask.device)
+    lengths = episode.new_zeros(count).index_add_(0, episode, mask.sum(1))
     rows = lengths.count_nonzero().clamp(min=1)
     match aggregation:
         case "token-mean":
@@ -53,7 +60,7 @@ def token_weights(
         case "token-sum":
             return weights
         case "seq-mean-token-mean":
-            return weights / (rows * lengths.clamp(min=1))
+            return weights / (rows * lengths[episode, None].clamp(min=1))
         case "seq-mean-token-sum":
             return weights / rows
         case "seq-mean-token-sum-norm":

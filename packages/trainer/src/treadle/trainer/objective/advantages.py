@@ -66,6 +66,7 @@ class Advantages:
             )
             rows = torch.arange(len(batch)).split(sizes.tolist())
             batch = batch[torch.cat([rows[episode] for episode in drawn.tolist()])]
+            batch["episodes"] = torch.repeat_interleave(sizes[drawn])  # each draw counts in the loss
         return batch, metrics
 
     def _compare_with_sampler(self, given: dict[str, Any]) -> Metrics:

@@ -97,7 +97,9 @@ class Objective:
             trained = algos.select_top_entropy(given["entropy"], mask, fraction=self._options.top_entropy)
         for name, tokens in {"policy_weight": trained, "loss_weight": mask}.items():
             if name in self._weights:
-                weights = algos.token_weights(tokens, self.aggregation, length_norm=self._length_norm)
+                weights = algos.token_weights(
+                    tokens, self.aggregation, length_norm=self._length_norm, episodes=part["episodes"]
+                )
                 part.set_padded(name, weights, where="loss_mask")
         return part
 

@@ -1,12 +1,14 @@
 import asyncio
 import json
+import socket
+from urllib.parse import urlsplit
 
 import openai
 import pytest
 from scripted import QUESTION, Script, call, play, sampled, tokenizer
 
 from treadle.protocol import SamplerLost, Sampling
-from treadle.rollout import Agent, AgentOptions, Chat, Task
+from treadle.rollout import Agent, AgentOptions, Chat, Task, ToolFailure
 
 TOOLS = [
     {"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {}}}}
@@ -124,6 +126,45 @@ def test_an_agents_own_error_and_the_samplers_are_not_scored():
     assert "never replied" in play(Script([]), function=lambda: 1).failure
     with pytest.raises(SamplerLost):
         play(Script([SamplerLost()]), function=swallows)
+
+
+def test_a_tool_failure_after_a_limit_is_not_scored():
+    def agent(base_url, api_key, messages):
+        ask = asker(base_url, api_key)
+        ask(messages)
+        with pytest.raises(openai.BadRequestError):
+            ask(messages)
+        raise ToolFailure("the grader is down")
+
+    assert "the grader is down" in play(Script(["3"]), function=agent, max_turns=1).failure
+
+
+def test_a_client_that_hangs_up_inside_a_request_ends_nothing():
+    def agent(base_url, api_key, messages):
+        url, ask = urlsplit(base_url), asker(base_url, api_key)
+        head = f"POST {url.path}/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n"
+        with socket.create_connection((url.hostname, url.port)) as connection:
+            connection.sendall(f"{head}Authorization: Bearer {api_key}\r\n\r\n".encode())
+            ask(messages)
+        ask(messages)
+        return 1
+
+    assert succeeded(play(Script(["3"]), function=agent)).score == {"score": 1}
+
+
+def test_requests_at_once_keep_to_the_episodes_tokens():
+    class Slow(Script):
+        async def generate(self, request):
+            await asyncio.sleep(0.2)  # for the others to arrive
+            return await super().generate(request)
+
+    async def agent(base_url, api_key, messages):
+        async with openai.AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
+            asks = [client.chat.completions.create(model="any", messages=messages) for _ in range(4)]
+            await asyncio.gather(*asks, return_exceptions=True)
+
+    outcome = succeeded(play(Slow(["four"]), max_tokens=12, function=agent))
+    assert [len(sampled(row)) for row in outcome.rows] == [5, 5, 2]
 
 
 def test_another_episodes_key_an_oversized_body_and_bad_requests_are_refused():

@@ -223,6 +223,28 @@ def test_an_environment_under_a_template_that_drops_earlier_reasoning(keep):
     assert [sampled(row) for row in outcome.rows] == expected
 
 
+@pytest.mark.parametrize(("template", "rows"), [("qwen3", 3), ("qwen2_5", 1)])
+def test_each_trained_turn_can_see_the_ids_that_it_would_at_inference(template, rows):
+    """Qwen3's template drops earlier reasoning, even if that is empty, and Qwen2.5's has none."""
+    thoughts = [f"<think>\n{text}\n</think>\n\n" * (rows > 1) for text in ("", "First.", "Second.", "")]
+    script = Script(list(map(str.__add__, thoughts, ["5", ADD, "4", "3"])), template)
+    messages = [{"role": "system", "content": "Be brief."}, *QUESTION]
+    outcome = play(script, messages=messages, tools=(add,), environment=Guess, keep_reasoning=False)
+    options = {"tools": SCHEMAS, "add_generation_prompt": True, "return_dict": False}
+    at_inference = [
+        script.tokenizer.apply_chat_template(outcome.messages[:index], **options)
+        for index, message in enumerate(outcome.messages)
+        if message["role"] == "assistant"
+    ]
+    before_each_turn = [
+        row.tokens[:index]
+        for row in outcome.rows
+        for index in range(1, len(row.tokens))
+        if row.sampled[index] and not row.sampled[index - 1]
+    ]
+    assert (before_each_turn, len(outcome.rows)) == (at_inference, rows)
+
+
 def test_a_reply_that_is_cut_short_is_closed_by_untrained_tokens():
     script = Script(["It is hard to say", "3"])
     (row,) = play(script, environment=Guess, turn_tokens=5).rows
@@ -244,14 +266,19 @@ def test_a_fault_that_is_not_the_models_gives_no_score():
         async def step(self, reply):
             await asyncio.Future()
 
+    class Gym(Guess):
+        def step(self, reply):
+            return "", 1, True, False, {}
+
     Guess.closed = 0
     outcomes = {
+        "step must return": play(Script(["3"]), environment=Gym),
         "the index is down": play(Script([call("offline", "{}")]), tools=(offline,), environment=Guess),
         "KeyError: '3'": play(Script(["3"]), environment=Broken),
         "agent.timeout": play(Script(["3"]), environment=Stuck, timeout=1.5),
     }
     assert all(text in outcome.failure and not outcome.score for text, outcome in outcomes.items())
-    assert Guess.closed == 3
+    assert Guess.closed == 4
     with pytest.raises(SamplerLost):
         play(Script([SamplerLost()]), environment=Guess)
 
@@ -304,6 +331,11 @@ def test_tools_of_an_mcp_server(tmp_path):
     assert not [child for child in psutil.Process().children() if str(tmp_path) in " ".join(child.cmdline())]
 
 
+class Sized(Guess):
+    def __init__(self, size):
+        self.size = size
+
+
 @pytest.mark.parametrize(
     ("template", "options", "message"),
     [
@@ -312,6 +344,7 @@ def test_tools_of_an_mcp_server(tmp_path):
         ("qwen3", {"tools": (lambda x: x,)}, "'x' has no type hint"),
         ("qwen3", {"tools": ("calculator",)}, "agent.tools: cannot load calculator.*file.py:name"),
         ("qwen3", {"environment": dict}, "agent.environment.*reset"),
+        ("qwen3", {"environment": Sized}, "agent.environment.*'size'"),
         ("qwen3", {"function": lambda url: 0}, "agent.function.*'url'.*base_url"),
         ("qwen3", {"mcp": (f"{os.devnull}/server",)}, "agent.mcp: cannot list"),
     ],

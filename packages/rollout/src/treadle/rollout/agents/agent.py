@@ -27,7 +27,7 @@ from treadle.rollout.agents.tools import (
 from treadle.rollout.episode import Transcript
 from treadle.rollout.rewards import Function, Score, as_figures, describe_error, load_function
 from treadle.rollout.sampler import Sampler
-from treadle.rollout.sandbox import Sandbox
+from treadle.rollout.sandbox import Sandbox, ToolFailure
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,7 @@ class Agent:
                     self._environment = self._load(options.environment)
                     self._check(self._environment.reset, "self", "messages", *FROM_EPISODE)
                     inspect.signature(self._environment.step).bind("self", "reply")
+                    inspect.signature(self._environment).bind()
             if options.function:
                 with _loading("function", options.function):
                     self._function = self._load(options.function)
@@ -103,8 +104,10 @@ class Agent:
                 async with asyncio.timeout(self._options.timeout) as clock:
                     play = self._run_function if self._options.function else self._converse
                     score = await play(session, task, episode)
+                if workspace and workspace.failure:  # agents often catch whatever their tools raise
+                    raise workspace.failure
         except Exception as error:
-            session.stop_reason, failure = "failed", describe_error(error)
+            session.stop_reason, score, failure = "failed", None, describe_error(error)
             if clock and clock.expired():
                 session.stop_reason = "timeout"
                 failure = f"the episode took over agent.timeout ({self._options.timeout:g} s)"
@@ -143,7 +146,9 @@ class Agent:
                         continue
                     if not self._options.environment:
                         break
-                    observation, rewards[-1], done = await usercode.call(world.step, reply["content"])
+                    observation, rewards[-1], done = _stepped(
+                        await usercode.call(world.step, reply["content"])
+                    )
                     if done:
                         break
                     text = shortened(as_text(observation), self._options.output_chars)
@@ -159,9 +164,9 @@ class Agent:
             offered = episode | {"base_url": access.base_url, "api_key": access.api_key}
             try:
                 result = await usercode.call(self._function, **usercode.taken(self._function, offered))
-            except Exception:
+            except Exception as error:
                 # To leave out the episodes that run into a limit would hide that they are bad.
-                if not session.refused:
+                if not session.refused or isinstance(error, ToolFailure):
                     raise
                 result = 0
         return None if result is None else as_figures(result)
@@ -200,6 +205,13 @@ class Agent:
         except TypeError as error:
             raise TypeError(f"{error}. It is called by keyword, with any of {', '.join(offered)}.") from None
         self._needs |= arguments.keys() & {"messages", *FROM_EPISODE}
+
+
+def _stepped(result: Any) -> tuple[Any, float, bool]:
+    match result:
+        case [observation, reward, done] if hasattr(reward, "__float__"):
+            return observation, float(reward), done
+    raise TypeError(f"step must return a message, a number and whether it is done, not {result!r:.200}")
 
 
 def _opened(messages: list[Message], opening: str) -> list[Message]:

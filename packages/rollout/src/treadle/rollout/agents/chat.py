@@ -58,6 +58,10 @@ class Chat:
     def prompt(self, messages: Sequence[Message], tools: Sequence[Message]) -> list[int]:
         return self._encode(self._render([self._as_text(message) for message in messages], tools))
 
+    def extends(self, tokens: Sequence[int], earlier: Sequence[int]) -> bool:
+        """Whether the text of `tokens` starts with that of `earlier`, however each is divided."""
+        return self.tokenizer.decode(tokens).startswith(self.tokenizer.decode(earlier))
+
     def continuation(
         self, reply: Message, last_token: int, messages: Sequence[Message], tools: Sequence[Message]
     ) -> list[int]:

@@ -109,7 +109,8 @@ class Endpoint:
             full = access.session.stop_reason == "context"
             return _error(400, "context_length_exceeded" if full else "episode_limit_reached", str(limit))
         except Exception as error:
-            if error is not access.session.error and isinstance(error, ValueError | RecursionError):
+            clients_fault = isinstance(error, ValueError | RecursionError | ConnectionError)
+            if clients_fault and error is not access.session.error:
                 return _error(400, "invalid_request", str(error))
             access.session.error = error
             return _error(500, "server_error", repr(error))

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from treadle.protocol import Request, Sampling
+from treadle.protocol import Completion, Request, Sampling
 from treadle.rollout.agents.chat import Chat, Message
 from treadle.rollout.agents.options import AgentOptions
 from treadle.rollout.episode import Transcript
@@ -24,7 +24,6 @@ class Conversation:
     tools: Sequence[Message] = ()
     messages: list[Message] = field(default_factory=list)  # the last is the model's
     row: Transcript = field(default_factory=Transcript)
-    reasoned: bool = False  # whether the row has reasoning
 
 
 class Session:
@@ -48,8 +47,7 @@ class Session:
         self._affinity = uuid.uuid4().hex
 
     def check_limits(self) -> None:
-        if self._left <= 0:
-            raise self._limit("length", f"The episode has used its {self._sampling.max_tokens} tokens.")
+        self._check_tokens()
         if self.turns >= self._options.max_turns:
             raise self._limit("turns", f"The episode has used its {self.turns} turns.")
 
@@ -65,14 +63,13 @@ class Session:
         """Adds `messages` and the model's reply to `conversation`. `prompt` is their tokens, if known."""
         self.check_limits()
         row, tools = conversation.row, conversation.tools
-        rewrite = conversation.reasoned and not self._options.keep_reasoning
-        if row.tokens and not (rewrite and any(message["role"] == "user" for message in messages)):
+        may_rewrite = not self._options.keep_reasoning and any(each["role"] == "user" for each in messages)
+        if may_rewrite or not row.tokens:
+            shown = list(prompt or self.chat.prompt([*conversation.messages, *messages], tools))
+            if not (row.tokens and self.chat.extends(shown, row.tokens)):
+                row = Transcript()
+        if row.tokens:
             shown = self.chat.continuation(conversation.messages[-1], row.tokens[-1], messages, tools)
-        else:
-            row, shown = (
-                Transcript(),
-                list(prompt or self.chat.prompt([*conversation.messages, *messages], tools)),
-            )
         tokens, context = row.tokens + shown, self._options.context_tokens or sys.maxsize
         if len(tokens) >= context:
             raise self._limit(
@@ -89,10 +86,13 @@ class Session:
         except Exception as error:
             self.error = error
             raise
+        if len(completion.tokens) > self._left:  # requests that ran beside this one have used them
+            self._check_tokens()
+            completion = _cut(completion, self._left)
         self._left -= len(completion.tokens)
         if not row.tokens:
             self.rows.append(row)
-            conversation.row, conversation.reasoned = row, False
+            conversation.row = row
         row.observe(shown)
         row.act(completion)
 
@@ -103,12 +103,21 @@ class Session:
             if not (isinstance(call["id"], str) and re.fullmatch("[a-zA-Z0-9]{9}", call["id"])):
                 call["id"] = next(self._call_ids)
         conversation.messages += [*messages, reply]
-        conversation.reasoned |= "reasoning_content" in reply
         self.stop_reason = "context" if not whole and len(row.tokens) >= context else completion.stop_reason
         self.messages = conversation.messages
         self.reply_tokens, self.refused = completion.tokens, False
         return reply
 
+    def _check_tokens(self) -> None:
+        if self._left <= 0:
+            raise self._limit("length", f"The episode has used its {self._sampling.max_tokens} tokens.")
+
     def _limit(self, reason: str, message: str) -> LimitReached:
         self.stop_reason, self.refused = reason, True
         return LimitReached(message)
+
+
+def _cut(completion: Completion, length: int) -> Completion:
+    lists = (completion.tokens[:length], completion.logp[:length], completion.versions[:length])
+    routes = None if completion.routes is None else completion.routes[: length - len(completion.tokens)]
+    return Completion(*lists, "length", routes)

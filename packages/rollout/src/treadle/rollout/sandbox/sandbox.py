@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from treadle.engines.models import usable_cpus
 from treadle.protocol import UserError, option
 from treadle.rollout.remote import Remote, RemoteFailure
 
@@ -70,7 +71,7 @@ class Sandbox:
 
     def __init__(self, options: SandboxOptions | None = None) -> None:
         self.options = options = options or SandboxOptions()
-        count = options.concurrency or os.cpu_count() or 1
+        count = options.concurrency or usable_cpus()
         self._running = asyncio.Semaphore(count)
         self._workspaces = asyncio.Semaphore(options.workspaces)
         self._cleanup = contextlib.AsyncExitStack()
@@ -139,6 +140,7 @@ class Workspace:
         self, process: asyncio.subprocess.Process, options: SandboxOptions, running: asyncio.Semaphore
     ) -> None:
         self._process, self._options, self._running = process, options, running
+        self.failure: ToolFailure | None = None
         self._turn = asyncio.Lock()
         self._loop = asyncio.get_running_loop()
 
@@ -169,7 +171,8 @@ class Workspace:
         asked = asyncio.run_coroutine_threadsafe(self._ask(json.dumps(request)), self._loop)
         answer = await asyncio.shield(asyncio.wrap_future(asked))
         if isinstance(answer, str):
-            raise ToolFailure(f"the sandbox failed: {answer}")
+            self.failure = ToolFailure(f"the sandbox failed: {answer}")
+            raise self.failure
         return answer
 
     async def _ask(self, request: str) -> Execution | str:

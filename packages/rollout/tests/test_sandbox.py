@@ -1,6 +1,7 @@
 """Each test that needs bubblewrap is skipped on a machine where it does not run."""
 
 import asyncio
+import contextlib
 import json
 import os
 import socket
@@ -35,6 +36,12 @@ needs_bubblewrap = pytest.mark.skipif(
     subprocess.call(PROBE, shell=True, cwd="/", env={"PATH": "/usr/local/bin:/usr/bin:/bin"}) != 0,
     reason="bubblewrap 0.8 does not run here",
 )
+
+
+UNITTEST = """import unittest
+class Test(unittest.TestCase):
+    def test(self): assert f() == {}
+unittest.main()"""
 
 
 def run(code, **options):
@@ -145,6 +152,24 @@ def test_a_sandbox_that_is_killed_is_not_the_models_failure():
 
 
 @needs_bubblewrap
+def test_a_sandboxs_failure_gives_no_score_even_if_the_users_code_catches_it():
+    class Forgiving:
+        def reset(self, workspace):
+            self.workspace = workspace
+
+        async def step(self, reply):
+            await self.workspace.shell("true")
+            sandboxes()[0].kill()
+            with contextlib.suppress(Exception):
+                await self.workspace.shell("sleep 5")
+            return "", 0, True
+
+    outcome = play(Script(["Done."]), environment=Forgiving)
+    assert (outcome.score, outcome.stop_reason) == (None, "failed")
+    assert "the sandbox failed" in outcome.failure
+
+
+@needs_bubblewrap
 def test_the_python_tool():
     script = Script([call("python", '{"code": "print(6 * 7)"}') + call("python", '{"code": "1 / 0"}'), "42"])
     right, wrong = answers(play(script, tools=("python",)))
@@ -171,12 +196,32 @@ def test_the_python_tool():
         ),
         ("import os; os._exit(0)", "assert f() == 1", 0),
         ("def f(:", "assert f() == 1", 0),
+        ("def f(): exit()", "assert f() == 1", 0),
+        ("def f(): return 1", [UNITTEST.format(1), UNITTEST.format(2)], 0.5),
+        ("def f(a: List[int]): return a[0]", {"fn_name": "f", "inputs": [[[1]]], "outputs": [1]}, 1),
     ],
 )
 def test_code_tests(code, tests, score):
     response = f"```python\nwrong\n```\nNo:\n```python\n{code}\n```\nIt prints\n```text\n1\n```"
     result = asyncio.run(code_tests(Sandbox(), solution_str=response, ground_truth=tests))
     assert result == {"score": score, "all_passed": score == 1}
+
+
+@needs_bubblewrap
+@pytest.mark.parametrize(
+    "response",
+    [
+        "```python\nprint(1)\n```\nIt prints:\n```\n2\n```",
+        "```python3\nprint(1)\n```",
+        "Try this: ```python\nprint(1)\n```\nDone.",
+        "1. Run it:\n   ```python\n   print(1)\n   ```",
+        "```c++\nint x;\n```\nOr:\n```\nprint(1)\n```",
+        "```python\nprint(len('```') - 2)```\n```python\nprint(",
+    ],
+)
+def test_code_tests_finds_the_program(response):
+    tests = {"inputs": [""], "outputs": ["1"]}
+    assert asyncio.run(code_tests(Sandbox(), solution_str=response, ground_truth=tests))["score"] == 1
 
 
 def test_nothing_runs_without_a_sandbox(monkeypatch):
@@ -187,6 +232,26 @@ def test_nothing_runs_without_a_sandbox(monkeypatch):
         asyncio.run(Rewards(RewardOptions(function="code_tests")).__aenter__())
     with pytest.raises(RewardFailure, match="bwrap"):
         asyncio.run(code_tests(Sandbox(), solution_str="", ground_truth="assert True"))
+
+
+def test_commands_share_only_the_cores_that_this_process_may_use(monkeypatch):
+    """More would slow one another until they time out, which counts against the model."""
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0}, raising=False)
+    events = []
+
+    async def handle(_):
+        events.append("start")
+        await asyncio.sleep(0.05)
+        events.append("end")
+        return web.json_response({"run_result": {"status": "Finished"}})
+
+    async def work():
+        async with serving("/run_code", handle) as url, Sandbox(SandboxOptions(url=url)) as sandbox:
+            await asyncio.gather(sandbox.python(""), sandbox.python(""))
+
+    asyncio.run(work())
+    assert events == ["start", "end"] * 2
 
 
 def test_a_sandbox_fusion_server():

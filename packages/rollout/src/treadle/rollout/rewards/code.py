@@ -5,12 +5,26 @@ import contextlib
 import json
 import re
 import secrets
+import textwrap
 from typing import Any
 
 from treadle.rollout.rewards.options import RewardFailure, Score
 from treadle.rollout.sandbox import Sandbox, ToolFailure
 
-_BLOCK = re.compile(r"^[ \t]*```(\w*)[ \t]*\n(.*?)```[ \t]*$", re.DOTALL | re.MULTILINE)
+# A block's language, its code and its closing fence. One that is never closed ends the search.
+_BLOCK = re.compile(r"```([\w+#-]*)[ \t]*\n(.*?)(?:(```)[ \t]*$|\Z)", re.DOTALL | re.MULTILINE)
+
+# A program that exits early, even with status 0, does not print the mark. unittest exits when it is done.
+_TEST = """
+try:
+    exec({test!r})
+except SystemExit as _exit:
+    import traceback as _traceback
+    *_, (_frame, _) = _traceback.walk_tb(_exit.__traceback__)
+    if _exit.code or _frame.f_globals["__name__"] != "unittest.main":
+        raise
+print({mark!r})
+"""
 
 # It prints the result on a line of its own, and the comparison is made outside the sandbox.
 _CALL = """
@@ -22,10 +36,7 @@ print("\\n" + _json.dumps(_function(*_json.load(_sys.stdin))))
 
 async def code_tests(sandbox: Sandbox, *, solution_str: str, ground_truth: Any, **_: Any) -> Score:
     """The share of the cases that the last block of Python passes. Each case has a sandbox of its own."""
-    text = solution_str.rpartition("</think>")[2]
-    blocks = [code for language, code in _BLOCK.findall(text) if language.lower() in ("", "python", "py")]
-    code = blocks[-1] if blocks else text
-    cases = _cases(ground_truth)
+    code, cases = _program(solution_str.rpartition("</think>")[2]), _cases(ground_truth)
     results = await asyncio.gather(
         *(_passes(sandbox, code, **case) for case in cases), return_exceptions=True
     )
@@ -34,6 +45,15 @@ async def code_tests(sandbox: Sandbox, *, solution_str: str, ground_truth: Any, 
             raise RewardFailure(str(result)) if isinstance(result, ToolFailure) else result
     passed = results.count(True)
     return {"score": passed / len(cases), "all_passed": float(passed == len(cases))}
+
+
+def _program(text: str) -> str:
+    """A block with no language comes second, since it is often the program's output."""
+    blocks = [(language.lower(), code) for language, code, closed in _BLOCK.findall(text) if closed]
+    for languages in (("python", "python3", "py"), ("",)):
+        if found := [code for language, code in blocks if language in languages]:
+            return textwrap.dedent(found[-1])
+    return text
 
 
 def _cases(tests: Any) -> list[dict[str, Any]]:
@@ -61,8 +81,8 @@ async def _passes(
     name: str | None = None,
 ) -> bool:
     if test:
-        mark = secrets.token_hex()  # a program that exits early, even with status 0, does not print it
-        result = await sandbox.python(f"{_as_module(code)}\n{test}\nprint({mark!r})")
+        mark = secrets.token_hex()
+        result = await sandbox.python(_as_module(code) + _TEST.format(test=test, mark=mark))
         return result.ok and mark in result.stdout
     if name:
         arguments = [_decoded(line) for line in given.splitlines()] if isinstance(given, str) else given
@@ -74,9 +94,13 @@ async def _passes(
 
 
 def _as_module(code: str) -> str:
-    """Runs `code` without its `if __name__ == "__main__"` block, and keeps its syntax to itself."""
+    """Runs `code` without its `if __name__ == "__main__"` block, and keeps its syntax to itself.
+
+    The signatures that problems give use `List` and its kin without an import.
+    """
     return (
-        f"exec({code!r}, _names := {{'__name__': 'solution'}})\nglobals().update(_names, __name__='__main__')"
+        "exec('from typing import *', _names := {'__name__': 'solution'})\n"
+        f"exec({code!r}, _names)\nglobals().update(_names, __name__='__main__')"
     )
 
 

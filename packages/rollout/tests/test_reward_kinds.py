@@ -1,8 +1,10 @@
 import asyncio
+import dataclasses
 import json
 import math
 import os
 import time
+from pathlib import Path
 
 import pytest
 import tiny_models
@@ -56,6 +58,20 @@ def test_gsm8k_reads_separators_signs_dollars_and_full_stops(text, number):
     assert rewards.gsm8k(f"#### {text}", f"#### {-float(str(number).replace(',', ''))}") == 0
 
 
+@pytest.mark.skipif(not os.environ.get("GSM8K_TEST"), reason="GSM8K_TEST does not name GSM8K's test.jsonl")
+def test_gsm8k_accepts_every_reference_answer_and_none_that_is_altered():
+    lines = Path(os.environ["GSM8K_TEST"]).read_bytes().splitlines()
+    assert len(lines) == 1319
+    for answer in (json.loads(line)["answer"] for line in lines):
+        working, result = answer.split("####")
+        number = int(result.replace(",", ""))
+        right = [answer, *(f"{working}#### {text}" for text in (number, f"{number:,}.", f"${number:,}"))]
+        wrong = [f"{working}#### {number + 1}", f"{working}#### {-number}"]
+        wrong.append(answer.translate(str.maketrans("0123456789", "1234567890")))
+        for truth in (answer, result.strip(), number):
+            assert [rewards.gsm8k(response, truth) for response in right + wrong] == [1] * 4 + [0] * 3
+
+
 def test_math_verify_compares_values():
     assert rewards.math_verify(r"<think>\boxed{3}</think> So \boxed{\frac{2}{4}}.", "0.5") == 1
     assert rewards.math_verify(r"$\boxed{2\sqrt{2}}$", [r"\pi", r"\sqrt{8}"]) == 1
@@ -70,6 +86,8 @@ def test_math_verify_compares_values():
         ("A cat sat. The answer is **D**.", "D"),
         ("Answer: A\nNo, the final answer: B because", "B"),
         ("The answer is A because", "A"),
+        ("The correct answer is option (C).", "C"),
+        ("So the answer would be Choice B", "B"),
         (r"\boxed{\text{C}}", "C"),
         ("The answer is A matter of taste", None),
         ("A or B or C", None),
@@ -99,6 +117,22 @@ def test_a_weighted_sum_logs_each_part_and_fails_with_any():
     good, bad = score_all(["so\n7", ""], **options, options={"pattern": r"so.\d", "unit": 1})
     assert good == {"score": 1.25, "last_number": 1, "regex_format": 1, "length": 0.25, "length/turns": 2}
     assert isinstance(bad, RewardFailure)
+
+
+def test_a_function_may_be_an_object_that_has_no_hash():
+    @dataclasses.dataclass
+    class Length:
+        unit: int
+
+        def __call__(self, solution_str):
+            return self.unit * len(solution_str)
+
+    assert score_all(["abc"], function=Length(2)) == [{"score": 6}]
+
+
+def test_a_url_without_a_scheme_is_refused_at_the_start():
+    with pytest.raises(UserError, match=r"localhost:1/v1.* must start with http://"):
+        asyncio.run(scores({"function": "judge"}, [], judge=JudgeOptions(url="localhost:1/v1", model="m")))
 
 
 def test_auto_routes_by_data_source():

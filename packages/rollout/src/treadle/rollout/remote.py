@@ -9,6 +9,8 @@ from typing import Any, Self
 
 import aiohttp
 
+from treadle.protocol import UserError
+
 _PASSING = {408, 409, 429, 500, 502, 503, 504, 529}
 _LONGEST_WAIT = 120  # seconds
 
@@ -23,6 +25,8 @@ class Remote:
     def __init__(
         self, url: str, *, concurrency: int, timeout: float, retries: int = 3, key: str | None = None
     ) -> None:
+        if not url.lower().startswith(("http://", "https://")):
+            raise UserError(f"The URL {url} must start with http:// or https://.")
         self._url, self._timeout, self._retries = url, timeout, retries
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._places = asyncio.Semaphore(concurrency)

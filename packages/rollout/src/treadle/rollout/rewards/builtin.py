@@ -21,7 +21,8 @@ __all__ = [
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
 # A letter after "answer" or in a box, or else one that is all of the response or starts it as "B)" does.
 _STATED_CHOICE = re.compile(
-    r"(?:(?i:\banswer)(?:\W+is)?|\\boxed)(?:\W|\\text\w*)*([A-Z])\b(?!'|(?<=[AI]) (?!is|because)[a-z])"
+    r"(?:(?i:\banswer(?:\W+(?:is|would be|option|choice)\b)*)|\\boxed)"
+    r"(?:\W|\\text\w*)*([A-Z])\b(?!'|(?<=[AI]) (?!is|because)[a-z])"
 )
 _BARE_CHOICE = re.compile(r"\W*([A-Z])(?:\W*$|[).:]\s)")
 

@@ -5,7 +5,7 @@ import contextlib
 import fnmatch
 import functools
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -50,9 +50,9 @@ class Rewards:
         self._judge, self._classifier = judge or JudgeOptions(), classifier or ClassifierOptions()
         names = [_name(function) for function in options.functions]
         self._names = [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names)]
-        self._scorers: dict[Function, Callable[..., Awaitable[Score]]] = {}
+        self._scorers: dict[Hashable, Callable[..., Awaitable[Score]]] = {}
         self._routed: dict[str, list[Function]] = {}
-        self._need_answer: set[Function] = {"code_tests"}
+        self._need_answer: set[Hashable] = {"code_tests"}
         self._unused = set(options.options)
         self._opening = asyncio.Lock()
         self._cleanup = contextlib.AsyncExitStack()
@@ -72,11 +72,11 @@ class Rewards:
     @property
     def needs_answer(self) -> bool:
         """Whether every row must have a `ground_truth`, whatever its `data_source`."""
-        return not self._need_answer.isdisjoint(self._options.functions)
+        return not self._need_answer.isdisjoint(map(_key, self._options.functions))
 
     async def check(self, data_source: str, *, has_answer: bool) -> None:
         """Raises `UserError` if such a row cannot be scored."""
-        if not self._need_answer.isdisjoint(await self._route(data_source)) and not has_answer:
+        if not self._need_answer.isdisjoint(map(_key, await self._route(data_source))) and not has_answer:
             raise UserError(
                 f"the reward for {data_source!r} needs an answer. Add it, or set data.answer_key."
             )
@@ -84,7 +84,7 @@ class Rewards:
     async def score(self, *, data_source: str, **arguments: Any) -> Score:
         """As `RewardPool.score`. A sum also has each part as `NAME`, and its figures as `NAME/FIGURE`."""
         functions = self._routed.get(data_source) or await self._route(data_source)
-        calls = [self._scorers[function](data_source=data_source, **arguments) for function in functions]
+        calls = [self._scorers[_key(each)](data_source=data_source, **arguments) for each in functions]
         if len(calls) == 1 and not self._options.weights:
             return await calls[0]
         parts: list[Any] = await asyncio.gather(*calls, return_exceptions=True)
@@ -109,8 +109,8 @@ class Rewards:
     async def _open(self, functions: Iterable[Function]) -> None:
         async with self._opening:
             for function in functions:
-                if function not in self._scorers:
-                    self._scorers[function] = await self._scorer(function)
+                if _key(function) not in self._scorers:
+                    self._scorers[_key(function)] = await self._scorer(function)
 
     async def _scorer(self, function: Function) -> Callable[..., Awaitable[Score]]:
         """Those that only wait for something else run on this event loop, and all others in workers."""
@@ -131,7 +131,7 @@ class Rewards:
         pool = await enter(RewardPool(replace(self._options, function=function, weights=(), routes={})))
         self._unused -= {*pool.taken_options}
         if "ground_truth" in pool.required:
-            self._need_answer.add(function)
+            self._need_answer.add(_key(function))
         return pool.score
 
 
@@ -149,6 +149,11 @@ def add_up(parts: Sequence[tuple[str, float, Score]]) -> Score:
             else:
                 total[f"{name}/{key}"] = value
     return dict(total)
+
+
+def _key(function: Function) -> Hashable:
+    """A callable object need not have a hash."""
+    return function if isinstance(function, str) else id(function)
 
 
 def _name(function: Function) -> str:

@@ -35,10 +35,8 @@ class RewardPool:
     def __init__(self, options: RewardOptions) -> None:
         self._options = options
         (function,) = options.functions
-        if function in _EXTRAS and not importlib.util.find_spec(str(function)):
-            raise UserError(
-                f"reward.function: {function} needs `pip install treadle[{_EXTRAS[str(function)]}]`."
-            )
+        if isinstance(function, str) and function in _EXTRAS and not importlib.util.find_spec(function):
+            raise UserError(f"reward.function: {function} needs `pip install treadle[{_EXTRAS[function]}]`.")
         if function in builtin.__all__:
             function = f"{builtin.__file__}:{function}"
         elif isinstance(function, str) and ":" not in function:

@@ -128,6 +128,15 @@ def test_an_agents_own_error_and_the_samplers_are_not_scored():
         play(Script([SamplerLost()]), function=swallows)
 
 
+def test_the_failure_says_why_a_request_was_refused_even_if_the_agent_hides_it():
+    def agent(base_url, api_key, messages):
+        with pytest.raises(openai.BadRequestError):
+            asker(base_url, api_key)(messages, tools=TOOLS)
+        return 0
+
+    assert "leaves out tools" in play(Script([], "smollm2"), function=agent).failure
+
+
 def test_a_tool_failure_after_a_limit_is_not_scored():
     def agent(base_url, api_key, messages):
         ask = asker(base_url, api_key)

@@ -114,7 +114,8 @@ class Agent:
         if session.error:
             raise session.error
         if not failure and not session.rows:
-            failure = f"the model never replied (stop reason: {session.stop_reason})"
+            cause = session.bad_request or f"the stop reason is {session.stop_reason}"
+            failure = f"the model never replied: {cause}"
         response = self._chat.tokenizer.decode(session.reply_tokens, skip_special_tokens=True)
         counts = {name: getattr(session, name) for name in ("turns", "tool_calls", "tool_errors")}
         return Trajectory(

@@ -111,6 +111,7 @@ class Endpoint:
         except Exception as error:
             clients_fault = isinstance(error, ValueError | RecursionError | ConnectionError)
             if clients_fault and error is not access.session.error:
+                access.session.bad_request = str(error)
                 return _error(400, "invalid_request", str(error))
             access.session.error = error
             return _error(500, "server_error", repr(error))

@@ -39,6 +39,7 @@ class Session:
         self.messages: list[Message] = []  # of the conversation with the latest reply
         self.reply_tokens: list[int] = []
         self.error: Exception | None = None  # one of ours, which an agent may have swallowed
+        self.bad_request: str | None = None  # why the agent's last one was refused
         self.chat = chat
         self._sampler, self._options, self._sampling = sampler, options, sampling
         self._left = sampling.max_tokens

@@ -58,6 +58,13 @@ def test_a_run_with_an_adapter_learns_resumes_and_exports(train):
         train(*keys, "model.lora_alpha=8")
 
 
+def test_a_run_goes_on_from_an_adapter_which_is_also_its_reference(train):
+    keys = [f"model.path={tiny_models.folder()}", f"model.lora_adapter={tiny_models.adapter()}"]
+    first, second = train(*keys, "algorithm.kl_coef=0.001", "run.steps=2")
+    assert first["actor/kl_loss"] < 1e-8 < second["actor/kl_loss"]
+    assert second["training/rollout_probs_diff_mean"] < 1e-5
+
+
 def png(picture):
     picture.save(file := io.BytesIO(), "PNG")
     return file.getvalue()

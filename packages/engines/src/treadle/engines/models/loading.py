@@ -60,6 +60,8 @@ class ModelOptions:
         elif not self.lora_rank:
             names = ["lora_alpha", "lora_targets", "lora_export", "quantize"]
             unused = dict.fromkeys(names, "without model.lora_rank or model.lora_adapter")
+        if self.has_adapter:
+            unused["freeze_vision"] = "with LoRA, which leaves the tower frozen"
         for name, reason in unused.items():
             if getattr(self, name) != getattr(ModelOptions, name):
                 raise UserError(f"model.{name}: this has no effect {reason}. Leave it out.")

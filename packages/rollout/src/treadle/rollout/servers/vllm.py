@@ -27,14 +27,12 @@ class Vllm(Adapter):
     @staticmethod
     def command(launch: Launch) -> Command:
         model, options = launch.model, launch.options
-        defaults = {
+        defaults: dict[str, Any] = {
             "dtype": launch.dtype,
             "max-model-len": launch.longest,
             "max-num-seqs": options.max_sequences,
             "generation-config": "vllm",
             "disable-uvicorn-access-log": True,
-            # vllm-ascend's own layout of weights does not survive an update, or sleep.
-            "additional-config": {"weight_nz_mode": 0} if launch.device_type == "npu" else None,
         }
         fixed = {
             "trust-remote-code": model.options.trust_remote_code,
@@ -54,11 +52,13 @@ class Vllm(Adapter):
         }
         variables = {
             "VLLM_SERVER_DEV_MODE": "1",
-            "VLLM_ASCEND_ENABLE_NZ": "0",  # the older name of weight_nz_mode
             "VLLM_HOST_IP": "127.0.0.1",
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "600",
         }
+        if launch.device_type == "npu":  # its own layout of weights survives neither an update nor sleep
+            defaults["additional-config"] = {"weight_nz_mode": 0}
+            variables["VLLM_ASCEND_ENABLE_NZ"] = "0"  # the older name of that setting
         return Command(["vllm.entrypoints.cli.main", "serve", model.options.path], defaults, fixed, variables)
 
     async def version(self) -> str:

@@ -62,6 +62,7 @@ class Samplers:
         async with self._ranks.turn:
             self._version = version
             self._losses = Counter({index: n for index, n in self._losses.items() if index not in self._live})
+            await self._give_room_back()
             for index, loss in (await self._send(self._live)).items():
                 self._lose(index, loss)
 
@@ -76,6 +77,11 @@ class Samplers:
 
         if self._sleeps:
             await all_of(map(sleep, self._live))
+
+    async def _give_room_back(self) -> None:
+        """Before a server wakes or starts. All ranks take part, since one server may span their devices."""
+        if self._sleeps:
+            await self._ranks.together(rank.free_unused() for rank in self._ranks.workers)
 
     async def _start(self, index: int) -> None:
         self._live.append(index)
@@ -142,6 +148,7 @@ class Samplers:
         try:
             if self._cluster.replace_sampler:
                 self._workers[index] = await self._cluster.replace_sampler(index)
+            await self._give_room_back()
             await self._workers[index].open_sampler(*self._setup)
             async with self._ranks.turn:
                 if lost := await self._send([index]):

@@ -91,6 +91,11 @@ class Worker:
     async def place_optimizer(self, role: Role) -> None:
         await on_compute_thread(self._engines[role].place_optimizer)
 
+    async def free_unused(self) -> None:
+        """Torch keeps the memory of past activations, where no other process can use it."""
+        if self._device.type != "cpu":
+            await on_compute_thread(torch.get_device_module(self._device).empty_cache)
+
     async def begin_save(self, role: Role, path: str) -> None:
         self._saves[role] = await on_compute_thread(self._engines[role].save_in_background, path)
 

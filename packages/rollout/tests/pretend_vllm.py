@@ -14,9 +14,9 @@ from aiohttp import web
 
 
 class Pretence:
-    def __init__(self, key=None, version="0.33.0", raw=False):
-        self.key, self.version, self.raw = key, version, raw
-        self.running, self.asked, self.resets = {}, [], []
+    def __init__(self, key=None, version="0.33.0", raw=False, copies=1):
+        self.key, self.version, self.raw, self.copies = key, version, raw, copies
+        self.running, self.asked, self.resets, self.orders = {}, [], [], []
         self.busy = 0  # resets to refuse
         self.missed = 0  # aborts to miss
         self.hangs = False
@@ -41,7 +41,11 @@ class Pretence:
             case "/reset_prefix_cache":
                 self.resets.append(len(self.resets) >= self.busy)
                 return web.json_response({"success": self.resets[-1]})
-        return web.json_response({"version": self.version, "world_size": 1, "data": [{"max_model_len": 200}]})
+            case "/get_world_size":
+                return web.json_response({"world_size": 1 if request.query else self.copies})
+            case "/pause" | "/collective_rpc" | "/resume":
+                self.orders.append(request.path)
+        return web.json_response({"version": self.version, "data": [{"max_model_len": 200}]})
 
     async def generate(self, body):
         settings, name = body["sampling_params"], f"generate-tokens-{body['request_id']}"

@@ -24,7 +24,6 @@ from treadle.rollout.servers import opening
 from treadle.rollout.servers.model import Outline
 from treadle.rollout.servers.plugin.treadle_plugin import VllmWorker
 from treadle.rollout.servers.process import ServerProcess
-from treadle.rollout.servers.sglang import Sglang
 
 LONG, SHORT = Sampling(max_tokens=100), Sampling(max_tokens=3)
 
@@ -119,6 +118,7 @@ def test_flags_reach_the_server_and_its_death_fails_requests_and_takes_its_worke
             "--tensor-parallel-size=2",
             "--data-parallel-size=3",
             "--enable-expert-parallel",
+            "--api-server-count=1",
             "--host=127.0.0.1",
         ),
         *("--gpu-memory-utilization=0.25", "--enforce-eager", "--no-enable-prefix-caching"),
@@ -175,12 +175,16 @@ def test_a_port_is_held_until_the_server_stops(tmp_path):
         other.bind(("127.0.0.1", process.port))
 
 
-def test_each_of_sglangs_replicas_gets_devices_of_its_own():
-    options = SamplerOptions(backend="sglang", tensor_parallel=2, data_parallel=2)
-    placed = opening._placements(Sglang, options, torch.device("cuda"), "4567", "127.0.0.1")
-    assert [variables["CUDA_VISIBLE_DEVICES"] for variables in placed] == ["4,5", "6,7"]
+@pytest.mark.parametrize(
+    ("backend", "experts", "visible"),
+    [("sglang", 2, ["4,5", "6,7,4"]), ("vllm", 1, ["4,5", "6,7,4"]), ("vllm", 4, ["4,5,6,7"])],
+)
+def test_each_server_gets_devices_of_its_own_and_sees_the_engines(backend, experts, visible):
+    options = SamplerOptions(backend=backend, tensor_parallel=2, data_parallel=2, expert_parallel=experts)
+    placed = opening._placements(options, torch.device("cuda"), "4567", "127.0.0.1")
+    assert [variables["CUDA_VISIBLE_DEVICES"] for variables in placed] == visible
     with pytest.raises(UserError, match="is 4, and the devices here number 3"):
-        opening._placements(Sglang, options, torch.device("cuda"), "456", "127.0.0.1")
+        opening._placements(options, torch.device("cuda"), "456", "127.0.0.1")
 
 
 @pytest.mark.parametrize(
@@ -247,6 +251,19 @@ def test_an_interrupted_request_goes_on_with_a_new_seed_and_stops_at_a_string_ac
     assert (completion.tokens, completion.stop_reason) == ([5, 5, 5], "stop")
     assert (second["token_ids"], second["sampling_params"]["max_tokens"]) == ([7, 5, 5], 98)
     assert first["sampling_params"]["seed"] != second["sampling_params"]["seed"]
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_vllms_data_parallel_ranks_stand_still_while_they_load(copies):
+    server = pretend_vllm.Pretence(copies=copies)
+
+    async def main():
+        async with serving(server) as urls, opened(urls=urls) as sampler:
+            server.orders.clear()
+            await sampler.replicas[0]._adapter.receive("order")
+
+    run(main())
+    assert server.orders == (["/pause", "/collective_rpc", "/resume"] if copies > 1 else ["/collective_rpc"])
 
 
 @pytest.mark.parametrize("fault", ["hangs", "busy"])

@@ -38,7 +38,7 @@ class SamplerOptions(NativeOptions):
         (), f"Running servers to use, in place of starting one. {KEY_VARIABLE} holds their key, if any."
     )
     tensor_parallel: int = option(1, "The devices over which a server splits each layer.", ge=1)
-    data_parallel: int = option(1, "The copies of the model in a server, each on devices of its own.", ge=1)
+    data_parallel: int = option(1, "The model's copies in a sampler, each on devices of its own.", ge=1)
     expert_parallel: int = option(1, "The devices over which a server spreads the experts.", ge=1)
     memory_share: float = option(0.5, "The share of each device's memory that a server takes.", gt=0, le=1)
     sleep: bool | None = option(
@@ -82,6 +82,14 @@ class SamplerOptions(NativeOptions):
     def devices(self) -> int:
         """How many one sampler takes."""
         return self.tensor_parallel * self.data_parallel
+
+    @property
+    def servers(self) -> int:
+        """How many one sampler starts: one for each copy of the model, unless the copies share experts.
+
+        vLLM's own data-parallel ranks listen on every address, and SGLang's refuse weights from tensors.
+        """
+        return 1 if self.expert_parallel > self.tensor_parallel else self.data_parallel
 
     @property
     def external(self) -> bool:

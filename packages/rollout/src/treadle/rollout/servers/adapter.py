@@ -49,7 +49,6 @@ class Adapter(Protocol):
     tested_version: ClassVar[str]
     health_route: ClassVar[str]  # answers 200 while it serves, and generates nothing
     negates_flags: ClassVar[bool]  # whether --no-NAME turns a flag off
-    splits_data: ClassVar[bool]  # whether one server holds the data-parallel replicas
 
     def __init__(self, client: Client) -> None: ...
 

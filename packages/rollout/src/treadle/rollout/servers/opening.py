@@ -63,7 +63,7 @@ async def open_servers(
             _check_version(kind, version, "rollout.python")
             dtype = str(models.compute_dtype(model.dtype, device)).removeprefix("torch.")
             frees_memory = options.sleeps(device) and device.type != "cpu"
-            for variables in _placements(kind, options, device, devices, host):
+            for variables in _placements(options, device, devices, host):
                 process = ServerProcess(kind.package, logs)
                 stack.push_async_callback(process.stop)
                 launch = Launch(outline, options, dtype, longest, frees_memory, process.scratch, device.type)
@@ -116,15 +116,14 @@ def _check_version(kind: type[Adapter], version: str, where: str) -> None:
 
 
 def _placements(
-    kind: type[Adapter], options: SamplerOptions, device: torch.device, ids: Sequence[str] | None, host: str
+    options: SamplerOptions, device: torch.device, ids: Sequence[str] | None, host: str
 ) -> list[dict[str, str]]:
     """For each server to start, the variables that give it its devices and network."""
-    count = 1 if kind.splits_data else options.data_parallel
     network = {"GLOO_SOCKET_IFNAME": "lo"}
     if _is_loopback(host):  # else NCCL must reach engines on other machines
         network["NCCL_SOCKET_IFNAME"] = "lo"
     if device.type == "cpu":
-        return [network] * count
+        return [network] * options.servers
     variable = _VISIBLE[device.type]
     if ids is None:
         numbers = map(str, range(torch.get_device_module(device).device_count()))
@@ -136,8 +135,14 @@ def _placements(
         )
     if device.type == "npu":  # its runtime finds no device in a list that is out of order
         ids = sorted(ids, key=int)
-    each = options.devices // count
-    return [network | {variable: ",".join(ids[i * each : (i + 1) * each])} for i in range(count)]
+    each = options.devices // options.servers
+    visible = [list(ids[first : first + each]) for first in range(0, options.devices, each)]
+    if (
+        device.type == "cuda"
+    ):  # a server computes on its first GPUs, and CUDA IPC needs it to see the engine's
+        for own in visible[1:]:
+            own.append(ids[0])
+    return [network | {variable: ",".join(own)} for own in visible]
 
 
 def _start(

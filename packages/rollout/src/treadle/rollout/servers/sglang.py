@@ -24,7 +24,6 @@ class Sglang(Adapter):
     tested_version = "0.5.23"
     health_route = "/ready"
     negates_flags = False
-    splits_data = False  # with its own --dp-size, it refuses weights from tensors
 
     def __init__(self, client: Client) -> None:
         self._client = client

@@ -18,11 +18,11 @@ class Vllm(Adapter):
     tested_version = "0.33.0"
     health_route = "/health"
     negates_flags = True
-    splits_data = True
 
     def __init__(self, client: Client) -> None:
         self._client = client
         self._holds_features = False  # of images, which new weights make stale
+        self._data_parallel = False
 
     @staticmethod
     def command(launch: Launch) -> Command:
@@ -39,7 +39,8 @@ class Vllm(Adapter):
             "hf-overrides": model.overrides or None,
             **({"mm-processor-kwargs": sizes} if (sizes := model.options.image_options) else {}),
             "tensor-parallel-size": options.tensor_parallel,
-            "data-parallel-size": options.data_parallel,
+            "data-parallel-size": options.data_parallel // options.servers,
+            "api-server-count": 1,  # each aborts only the requests that it took
             "enable-expert-parallel": options.expert_parallel > 1,
             "gpu-memory-utilization": options.memory_share,
             "enable-sleep-mode": launch.frees_memory,
@@ -66,6 +67,11 @@ class Vllm(Adapter):
 
     async def set_up(self, *, plugin: bool) -> Capacity:
         workers = (await self._client.get("/get_world_size"))["world_size"]
+        of_one_copy = (await self._client.get("/get_world_size?include_dp=false"))["world_size"]
+        self._data_parallel = workers > of_one_copy
+        if self._data_parallel:  # an earlier run may have ended in the middle of an update
+            await self._pause()
+            await self._client.post("/resume")
         try:
             await self._on_workers("treadle_set_up")
         except SamplerLost as error:
@@ -126,7 +132,11 @@ class Vllm(Adapter):
         return idle
 
     async def receive(self, order: str) -> None:
+        if self._data_parallel:
+            await self._pause()
         await self._on_workers("treadle_load", order=order)
+        if self._data_parallel:
+            await self._client.post("/resume")
 
     async def read(self, folder: Path) -> None:
         await self._on_workers("reload_weights", weights_path=str(folder))
@@ -136,6 +146,13 @@ class Vllm(Adapter):
 
     async def wake(self, *, cache: bool) -> None:
         await self._client.post(f"/wake_up?tags={'kv_cache' if cache else 'weights'}")
+
+    async def _pause(self) -> None:
+        """Ranks that share experts go on stepping together for a while after their last request.
+
+        One that began to load would wait for the rest to take the weights, and they for its next step.
+        """
+        await self._client.post("/pause?clear_cache=false")
 
     async def _on_workers(self, method: str, **kwargs: Any) -> None:
         await self._client.post("/collective_rpc", {"method": method, "kwargs": kwargs})

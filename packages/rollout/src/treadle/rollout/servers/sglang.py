@@ -4,6 +4,7 @@ import asyncio
 import base64
 import contextlib
 import math
+import os
 import pickle
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -55,6 +56,8 @@ class Sglang(Adapter):
             **dict.fromkeys(["model", "tp-size", "ep-size", "dp-size", "data-parallel-size"]),
         }
         variables = {
+            # NCCL fails between ranks that differ in this. SGLang would set 0, and NCCL's default is -2.
+            "NCCL_CUMEM_ENABLE": os.environ.get("NCCL_CUMEM_ENABLE", "-2"),
             "SGLANG_HOST_IP": "127.0.0.1",
             # Its ranks would otherwise meet on a port of every address.
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{launch.scratch}/ranks",

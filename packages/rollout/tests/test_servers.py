@@ -139,6 +139,7 @@ def test_flags_reach_the_server_and_its_death_fails_requests_and_takes_its_worke
         ({}, {"backend": "sglang", "python": "/bin/false"}, "rollout.python: .* has no sglang"),
         ({}, {"transport": "disk", "weights_dir": Path(__file__) / "w"}, "rollout.weights_dir: cannot write"),
         ({}, {"python": "/no/python"}, "rollout.python: cannot run"),
+        ({}, {"server_options": {"spec_method": "ngram"}}, "rollout.server_options.spec-method"),
         ({}, {"server_options": {"host": "example"}}, "rollout.server_options.host"),
     ],
 )
@@ -311,6 +312,8 @@ def test_the_plug_in_finds_each_rows_temperature_under_vllms_second_model_runner
     """That runner needs a GPU, so this has only its shape."""
 
     class Second:
+        speculative_config = None
+
         def __init__(self):
             self.model_runner = self.sampler = self.sampling_states = self.temperature = self
             self.gpu = torch.tensor([0.5, 0.0, 2.0])

@@ -53,6 +53,7 @@ class Sglang(Adapter):
             "enable-memory-saver": launch.frees_memory,
             "enable-weights-cpu-backup": launch.frees_memory,
             "custom-weight-loader": _LOADER,
+            "speculative-algorithm": None,
             **dict.fromkeys(["model", "tp-size", "ep-size", "dp-size", "data-parallel-size"]),
         }
         variables = {
@@ -77,6 +78,8 @@ class Sglang(Adapter):
                 f"rollout.urls: start {self._client.url} with --custom-weight-loader {_LOADER} and without "
                 "--dp-size, or set rollout.transport=disk."
             )
+        if info["speculative_algorithm"]:  # its draft model would wait for a second copy of each update
+            raise UserError("rollout: start SGLang without speculative decoding.")
         with contextlib.suppress(Refused):  # an earlier run may have ended in the middle of an update
             await self._client.post("/end_weight_update")
         self._workers = info["tp_size"] * info["pp_size"]

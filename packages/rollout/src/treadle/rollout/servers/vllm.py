@@ -47,7 +47,7 @@ class Vllm(Adapter):
             "enable-scale-out": True,
             "logprobs-mode": "processed_logprobs",
             "worker-extension-cls": "treadle_plugin.VllmWorker",
-            "speculative-config": None,  # its log-probs do not pass through the plug-in
+            **dict.fromkeys(["speculative-config", "spec-method", "spec-model"]),  # the plug-in refuses them
             "model": None,
             "uds": None,
         }
@@ -78,7 +78,7 @@ class Vllm(Adapter):
             await self._client.get(self.health_route)
             raise UserError(
                 f"rollout.urls: start {self._client.url} with "
-                f"--worker-extension-cls treadle_plugin.VllmWorker. {error}"
+                f"--worker-extension-cls treadle_plugin.VllmWorker, and without speculative decoding. {error}"
             ) from None
         return Capacity(workers, (await self._client.get("/v1/models"))["data"][0]["max_model_len"])
 

@@ -194,6 +194,8 @@ class VllmWorker:
 
     def treadle_set_up(self: Any) -> None:
         """Makes the processed log-probs those after temperature and before top-p and top-k."""
+        if self.speculative_config:
+            raise ValueError("speculative decoding gives log-probs of another meaning")
         sampler = self.model_runner.sampler
         if sampler is None:  # an early stage of a pipeline
             return

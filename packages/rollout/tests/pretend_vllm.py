@@ -19,6 +19,7 @@ class Pretence:
         self.running, self.asked, self.resets, self.orders = {}, [], [], []
         self.busy = 0  # resets to refuse
         self.missed = 0  # aborts to miss
+        self.heeds_names = True
         self.hangs = False
         self.app = web.Application()
         self.app.router.add_route("*", "/{route:.*}", self.answer)
@@ -34,7 +35,7 @@ class Pretence:
                 return web.Response(status=400, text=f"no, {request.headers.get('Authorization')}")
             case "/inference/v1/generate":
                 return web.json_response({"choices": [await self.generate(body)]})
-            case "/abort_requests":
+            case "/abort_requests" if self.heeds_names or not body["request_ids"]:
                 self.missed -= 1
                 for name in (body["request_ids"] or self.running) if self.missed < 0 else ():
                     self.running.get(name, asyncio.Event()).set()

@@ -234,6 +234,22 @@ def test_a_pool_keeps_a_group_together_and_aborts_across_replicas_until_it_takes
     assert [server.resets for server in servers] == [[True], [False, False, True]]
 
 
+def test_an_abort_that_the_server_ignores_by_name_still_ends_that_request_alone(monkeypatch):
+    monkeypatch.setattr("treadle.rollout.servers.sampler._ABORTS_BY_NAME", 2)
+    server = pretend_vllm.Pretence()
+    server.heeds_names = False
+
+    async def main():
+        async with serving(server) as urls, opened(urls=urls) as sampler:
+            running = asyncio.gather(*(sampler.generate(Request([5], LONG, id=name)) for name in "ab"))
+            await until(lambda: len(server.running) == 2)
+            assert await sampler.abort("a") == ["a"]
+            assert await sampler.abort() == ["b"]
+            await running
+
+    run(main())
+
+
 def test_an_interrupted_request_goes_on_with_a_new_seed_and_stops_at_a_string_across_the_break():
     server = pretend_vllm.Pretence()
 

@@ -17,6 +17,7 @@ from treadle.rollout.servers.model import Outline
 from treadle.rollout.servers.transports import Depot, ToServers
 
 _RESET_SECONDS = 60
+_ABORTS_BY_NAME = 40
 
 
 @dataclass(eq=False)
@@ -170,9 +171,14 @@ class ServerSampler:
         return None if segment.tokens or segment.interrupted else "length"
 
     async def _recall(self, calls: list[_Call], *, everything: bool) -> None:
-        """Takes back their segments. It asks until they are back, since an abort can overtake a request."""
+        """Takes back their segments. It asks until they are back, since an abort can overtake a request.
+
+        SGLang heeds a name only once, so in the end this asks for all. The others go on in new segments.
+        """
+        tries = 0
         while flights := dict(self._flights[call] for call in calls if call in self._flights):
-            await self._adapter.abort(None if everything else list(flights))
+            await self._adapter.abort(None if everything or tries >= _ABORTS_BY_NAME else list(flights))
+            tries += 1
             await asyncio.wait(flights.values(), timeout=0.05)
 
     @contextlib.asynccontextmanager

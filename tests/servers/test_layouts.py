@@ -6,10 +6,8 @@ from serving import assert_from, listening, serve, started, weights
 from treadle.protocol import Request, Sampling
 
 
-@pytest.mark.parametrize(
-    ("backend", "size"),
-    [("vllm", "tensor_parallel"), ("sglang", "data_parallel"), ("sglang", "tensor_parallel")],
-)
+@pytest.mark.parametrize("backend", ["vllm", "sglang"])
+@pytest.mark.parametrize("size", ["tensor_parallel", "data_parallel"])
 def test_new_weights_reach_every_worker(backend, size, tmp_path, monkeypatch):
     monkeypatch.setattr("treadle.rollout.servers.transports.BUCKET_BYTES", 6000)
     asked = [Request([5, 6 + i], Sampling(max_tokens=6, temperature=0.6, top_p=0.8), i) for i in range(8)]

@@ -20,7 +20,7 @@ actor:
   schedule: linear
 run:
   dir: ../../runs/pictures
-  steps: 16
+  steps: 8
   prompts_per_step: 8
-  eval_every: 8
+  eval_every: 4
   save_every: 0

@@ -29,13 +29,17 @@ _TEXT = tiny_models._SIZES | {
     "eos_token_id": tiny_models.EOS,
 }
 _ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}}
+# As in the real configs. transformers interleaves Qwen3-VL's axes anyway, but servers go by this.
+_ROPE_3 = {
+    "rope_parameters": _ROPE["rope_parameters"] | {"mrope_section": [4, 2, 2], "mrope_interleaved": True}
+}
 _TOWER = {"depth": 2, "num_heads": 2, "patch_size": 4, "spatial_merge_size": 2, "temporal_patch_size": 2}
 _TOWER_3 = _TOWER | {"hidden_size": 16, "intermediate_size": 16, "out_hidden_size": 64}
 _DEEP = {"deepstack_visual_indexes": [0], "num_position_embeddings": 16}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _CONFIGS = {
-    "qwen3_vl": (_TEXT | _ROPE, _TOWER_3 | _DEEP),
-    "qwen3_vl_moe": (_TEXT | _ROPE | _EXPERTS, _TOWER_3 | _DEEP),
+    "qwen3_vl": (_TEXT | _ROPE_3, _TOWER_3 | _DEEP),
+    "qwen3_vl_moe": (_TEXT | _ROPE_3 | _EXPERTS, _TOWER_3 | _DEEP),
     "qwen2_5_vl": (_TEXT | _ROPE, _TOWER_3 | {"window_size": 16, "fullatt_block_indexes": [1]}),
     "qwen2_vl": (_TEXT | _ROPE, _TOWER | {"embed_dim": 16, "hidden_size": 64}),
     "idefics3": (
@@ -60,6 +64,7 @@ def folder(family="qwen3_vl", seed=0, spread=0.1):
         ids = {"vision_start_token_id": START, "vision_end_token_id": END, "video_token_id": VIDEO}
         processor = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4, "merge_size": 2}
         processor |= {"size": {"shortest_edge": 64, "longest_edge": 4096}}
+        processor |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
         tokenizer.chat_template = _TEMPLATE.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>")
     tokenizer.add_tokens(_IDEFICS if family == "idefics3" else _QWEN, special_tokens=True)
     config = transformers.AutoConfig.for_model(

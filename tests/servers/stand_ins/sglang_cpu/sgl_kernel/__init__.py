@@ -18,6 +18,16 @@ def __getattr__(name):
     return absent
 
 
+# The processor of Qwen-VL imports Qwen3.5, which looks these up. No test calls them.
+for _name in (
+    "fused_sigmoid_mul_cpu",
+    "fused_qk_gemma_rmsnorm_cpu",
+    "fused_qk_gemma_rmsnorm_with_gate_cpu",
+    "fused_qkvzba_split_reshape_cat_contiguous_cpu",
+):
+    setattr(torch.ops.sgl_kernel, _name, __getattr__(_name))
+
+
 class _Submodules:
     def find_spec(self, name, path, target=None):
         if name.startswith("sgl_kernel.") and name != "sgl_kernel.scalar_type":  # SGLang has its own of that

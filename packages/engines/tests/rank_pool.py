@@ -17,10 +17,10 @@ PATIENCE = 300  # seconds
 
 
 class RankPool:
-    def __init__(self, size):
+    def __init__(self, size, *modules):
         # The ranks are forks of one process that has imported the libraries.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["rank_imports"])
+        context.set_forkserver_preload(["rank_imports", *modules])
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("PYTHONPATH", os.pathsep.join(sys.path))  # or else it does not find them
             multiprocessing.forkserver.ensure_running()

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from treadle.engines import megatron
 from treadle.engines.adapted import check_adapter_layout
 from treadle.engines.backend import Backend, Finish
 from treadle.engines.fsdp import FsdpBackend
@@ -68,7 +69,8 @@ class Engine:
         if not distributed:
             self._options.check_ranks(1)
         self._ranks = Ranks.join(self._options) if distributed else Ranks()
-        self.backend: Backend = FsdpBackend(model, self._options, self.device, head, self._ranks)
+        make = megatron.open_backend if self._options.backend == "megatron" else FsdpBackend
+        self.backend: Backend = make(model, self._options, self.device, head, self._ranks)
         self.backend.merges = merges
         self.to(torch.device("cpu"), model=self._options.offload_model, optimizer=False)
 
@@ -226,7 +228,7 @@ class Engine:
 
     def _run(self, rows: list[Row], finish: Finish, begin: Callable[[], None] = lambda: None) -> None:
         """Passes all the rows through the model. Out of memory, it begins again on a smaller plan."""
-        memory, slices = self.backend.memory, self._ranks.sequence.size
+        memory, slices = self.backend.memory, self._options.slices
         prompt = max((int(row.sources[0]) for row in rows), default=0) if self.backend.packs else 0
         lay_out = pack if self.backend.packs else pad
         alone = self._head == "score" and not self.backend.network.takes_padding

@@ -2,16 +2,32 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from treadle.protocol import option
+
+# Those that only one back end reads.
+_KEYS = {
+    "fsdp": ("shard_size", "sequence_parallel"),
+    "megatron": (
+        "tensor_parallel",
+        "pipeline_parallel",
+        "stage_layers",
+        "context_parallel",
+        "expert_parallel",
+        "expert_tensor_parallel",
+        "megatron",
+    ),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     """An engine that only infers."""
 
-    backend: Literal["fsdp"] = option("fsdp", "What runs the model. On one rank, FSDP wraps nothing.")
+    backend: Literal["fsdp", "megatron"] = option(
+        "fsdp", "What runs the model. On one rank, FSDP wraps nothing."
+    )
     micro_batch_tokens: int | None = option(
         None, "The most tokens in one pass of a rank, a shared prompt counted once; null works it out.", ge=1
     )
@@ -20,16 +36,50 @@ class EngineOptions:
         None, "The ranks that share one copy of the model; null is all, and 1 gives each its own.", ge=1
     )
     sequence_parallel: int = option(1, "The ranks that split each pass by its tokens (Ulysses).", ge=1)
+    tensor_parallel: int = option(
+        1, "Megatron: the ranks that split each layer, and the tokens between them.", ge=1
+    )
+    pipeline_parallel: int = option(1, "Megatron: the stages among which the layers are divided.", ge=1)
+    stage_layers: tuple[int, ...] | None = option(
+        None, "Megatron: the layers of each stage; null is equal shares."
+    )
+    context_parallel: int = option(1, "Megatron: the ranks that split each pass by its tokens.", ge=1)
+    expert_parallel: int = option(1, "Megatron: the ranks among which a layer's experts are divided.", ge=1)
+    expert_tensor_parallel: int = option(1, "Megatron: the ranks that split each expert.", ge=1)
+    megatron: dict[str, Any] = option(dict, "Megatron: further options of its TransformerConfig.")
 
     def check_ranks(self, ranks: int) -> None:
-        """Raises unless the layout fits that many ranks."""
+        """Raises unless the layout fits the back end, and that many ranks."""
+        for backend, names in _KEYS.items():
+            for name in names:
+                if backend != self.backend and getattr(self, name) != getattr(EngineOptions(), name):
+                    raise ValueError(f"{name}: this has no effect without backend={backend}. Leave it out.")
+        if (layers := self.stage_layers) is not None and (
+            len(layers) != self.pipeline_parallel or min(layers) < 1
+        ):
+            raise ValueError(
+                f"stage_layers: give each of the {self.pipeline_parallel} pipeline stages a layer or more."
+            )
+        for names in (("tensor_parallel", "context_parallel"), ("expert_tensor_parallel", "expert_parallel")):
+            sizes = {
+                name: size for name in (*names, "pipeline_parallel") if (size := getattr(self, name)) > 1
+            }
+            if ranks % math.prod(sizes.values()):
+                product = " times ".join(f"{name} ({size})" for name, size in sizes.items())
+                raise ValueError(f"{product} must divide the number of ranks ({ranks})")
         for name in ("shard_size", "sequence_parallel"):
             if ranks % (size := getattr(self, name) or ranks):
                 raise ValueError(f"{name} ({size}) must divide the number of ranks ({ranks})")
 
     def shares(self, ranks: int) -> list[int]:
         """For each rank, which part of a batch it gets. The parts count from 0."""
-        return [rank // self.sequence_parallel for rank in range(ranks)]
+        width, stage = self.tensor_parallel * self.slices, ranks // self.pipeline_parallel
+        return [rank % stage // width for rank in range(ranks)]
+
+    @property
+    def slices(self) -> int:
+        """How many ranks split a pass by its tokens."""
+        return self.sequence_parallel * self.context_parallel
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """The processes that run one engine together, and their groups."""
 
 import contextlib
+import datetime
 import functools
 import socket
 from collections.abc import Iterator
@@ -74,13 +75,16 @@ class Ranks:
         )
 
 
+def group_timeout(group: Any) -> datetime.timedelta:
+    return group._get_backend(torch.device("cpu")).options._timeout  # torch has no public way to it
+
+
 @functools.cache  # engines share groups, since each takes memory on a device
 def _group(default: Any, size: int, stride: int, purpose: str | None) -> Group:
     """This rank's group, of `size` ranks that are `stride` apart."""
     if size == 1:
         return Group()
     members = torch.arange(default.size(), device="cpu").view(-1, size, stride).mT.flatten(0, 1).tolist()
-    timeout = default._get_backend(torch.device("cpu")).options._timeout  # torch has no public way to it
     backend = "gloo" if purpose in ("values", "checkpoints") else None
-    handle, _ = dist.new_subgroups_by_enumeration(members, timeout=timeout, backend=backend)
+    handle, _ = dist.new_subgroups_by_enumeration(members, timeout=group_timeout(default), backend=backend)
     return Group(size, dist.get_rank(handle), handle)

@@ -21,8 +21,6 @@ from treadle.engines.ranks import Group
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-_ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # or else transformers' threads read the whole model ahead
-
 
 def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "to_local")  # DTensor is slow to import, and one rank never needs it
@@ -66,7 +64,7 @@ class Sharding:
                 parameter.data = _padded(parameter.data[self._group.rank * size :][:size], size)
                 _trim_heap()
 
-        with nn.modules.module.register_module_parameter_registration_hook(cut), _set(_ONE_AT_A_TIME):
+        with nn.modules.module.register_module_parameter_registration_hook(cut), one_tensor_at_a_time():
             return models.read_model(options, dtype, classifier=classifier)
 
     @contextlib.contextmanager
@@ -244,7 +242,9 @@ def _padded(rows: Tensor, length: int) -> Tensor:
 
 
 @contextlib.contextmanager
-def _set(variable: str) -> Iterator[None]:
+def one_tensor_at_a_time() -> Iterator[None]:
+    """Or else transformers' threads read the whole model ahead."""
+    variable = "HF_DEACTIVATE_ASYNC_LOAD"
     before = os.environ.get(variable)
     os.environ[variable] = "1"
     try:

@@ -32,6 +32,7 @@ from treadle.trainer.tasks import all_of
 async def open_run(config: Config, needs: Needs) -> AsyncIterator["Run"]:
     """Checks the folder, the reward, the data and the cluster. No weights have loaded when it yields."""
     transformers.logging.disable_progress_bar()
+    config.check_layouts()
     async with Episodes(config, read_tokenizer(config)) as player, contextlib.AsyncExitStack() as cleanup:
         run = Run(config, needs, player, cleanup)
         await run.open_cluster(player)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from treadle.engines import EngineOptions, ModelOptions, TrainOptions, check_adapter_layout
+from treadle.engines import EngineOptions, ModelOptions, TrainOptions, check_adapter_layout, megatron
 from treadle.protocol import Sampling, UserError, option
 from treadle.rollout import (
     AgentOptions,
@@ -223,6 +223,13 @@ class Config:
                     check_adapter_layout(self.model, options)
                 except ValueError as error:
                     raise UserError(f"{section.name}.{error}") from None
+
+    def check_layouts(self) -> None:
+        """Raises unless each role's layout suits the model, whose config this reads."""
+        for section in fields(self):
+            options = getattr(self, section.name)
+            if isinstance(options, EngineOptions) and options.backend == "megatron":
+                megatron.check_model(self.model, options, f"{section.name}.")
 
     @property
     def validation_sampling(self) -> Sampling:

@@ -1,0 +1,47 @@
+"""Lets the real megatron-core run on a CPU, in any process that has this file's parent folder on its path.
+
+`megatron` is a namespace, so this runs first when anything of it is imported. It answers torch's CUDA calls.
+"""
+
+import contextlib
+import pkgutil
+
+import torch
+
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+
+class _Stream:
+    """Both a stream and an event, on a device where everything has already happened."""
+
+    def wait_stream(self, _):
+        pass
+
+    def record_event(self):
+        return self
+
+    def synchronize(self):
+        pass
+
+
+def _on_host(make):
+    def made(*args, **options):
+        return make(*args, **options | ({"device": "cpu"} if options.get("device") == "cuda" else {}))
+
+    return made
+
+
+def _all_to_all(output, given, output_split_sizes=None, input_split_sizes=None, **options):
+    """Megatron turns the sizes into plain numbers only if they are on a GPU."""
+    sizes = (None if x is None else list(map(int, x)) for x in (output_split_sizes, input_split_sizes))
+    return _ALL_TO_ALL(output, given, *sizes, **options)
+
+
+_STREAM, _ALL_TO_ALL = _Stream(), torch.distributed.all_to_all_single
+torch.distributed.all_to_all_single = _all_to_all
+torch.cuda.current_device = lambda: torch.device("cpu")
+torch.cuda.synchronize = lambda *_: None
+torch.cuda.Stream = torch.cuda.current_stream = lambda *_: _STREAM
+torch.cuda.stream = lambda _: contextlib.nullcontext()
+torch.cuda.get_rng_state = torch.cuda.random.get_rng_state = lambda *_, **__: torch.get_rng_state()
+torch.zeros = _on_host(torch.zeros)

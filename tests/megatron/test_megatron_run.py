@@ -1,0 +1,43 @@
+"""`treadle ppo` on Megatron."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from statistics import mean
+
+import tiny_models
+import torch
+from with_megatron import NEEDS_MEGATRON, on_cpu
+
+pytestmark = NEEDS_MEGATRON
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*arguments):
+    with on_cpu():
+        subprocess.run([sys.executable, ROOT / "apps/ppo.py", *arguments], check=True)
+    return [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
+
+
+def test_dapo_teaches_a_mixture_of_experts_over_ray_and_one_process_goes_on_with_it(task):
+    options = [
+        f"--config={ROOT}/configs/recipes/dapo.yaml",
+        *task,
+        "data.val=val.jsonl",
+        "actor.backend=megatron",
+    ]
+    options += [f"model.path={tiny_models.folder('qwen3_moe', spread=0.02)}", "algorithm.overlong_buffer=1"]
+    layout = ["cluster.kind=ray", "cluster.workers=2", "actor.pipeline_parallel=2"]
+    run(*options, *layout, "run.steps=10")
+    rewards = [line["critic/rewards/mean"] for line in run(*options, "run.steps=11") if line["step"]]
+    assert len(rewards) == 11
+    assert min(rewards[-3:]) > mean(rewards[:2]) + 0.3
+
+    model, tokenizer = tiny_models.plain("run/model"), tiny_models.tokenizer()
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "1+10=?"}], add_generation_prompt=True, return_tensors="pt"
+    )
+    vowels = tokenizer.convert_tokens_to_ids([*"aeiou", "ab"])
+    assert torch.softmax(model(prompt["input_ids"]).logits[0, -1], 0)[vowels].sum() > 0.5

@@ -7,6 +7,7 @@ its own, under a time limit, so one that fails or hangs hides no other.
 import argparse
 import asyncio
 import contextlib
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -35,6 +36,7 @@ PARTS: dict[str, tuple[int, dict[str, tuple[str, float]]]] = {
     "grpo_0.6b": (100, {}),
     "trl_0.6b": (120, {}),
     "grpo_4b": (180, {}),
+    "megatron": (120, {"logp_error": ("at most", 0.05)}),
     "vllm": (450, SERVER_TARGETS),
     "sglang": (450, SERVER_TARGETS),
 }
@@ -62,7 +64,10 @@ def main() -> None:
         return
 
     deadline = time.monotonic() + args.seconds
-    parts = args.parts or [name for name in PARTS if name not in SERVERS or name in args.servers]
+    absent = set(SERVERS) - set(args.servers)
+    if not any(importlib.metadata.distributions(name="megatron-core")):
+        absent.add("megatron")
+    parts = args.parts or [name for name in PARTS if name not in absent]
     report: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as scratch:
         for name in (name for name in PARTS if name in parts or name == "models"):
@@ -165,6 +170,8 @@ def measure(name: str, scratch: Path, servers: dict[str, Any], *, tiny: bool) ->
             return limits.training(model("Qwen3-0.6B"), size(16_384), rows=4)
         case "train_1.7b_2k":
             return limits.training(model("Qwen3-1.7B"), size(2048), rows=32)
+        case "megatron":
+            return limits.megatron(model("Qwen3-1.7B"), size(2048), rows=32)
         case "decode_1.7b":
             return limits.decoding(model("Qwen3-1.7B"), size(256), prompt=size(512), new=size(512))
         case "grpo_0.6b" | "trl_0.6b":

@@ -11,14 +11,14 @@ from head import timed
 from random_models import token_rows
 
 from treadle import algos
-from treadle.engines import Engine, ModelOptions, TrainOptions, models
+from treadle.engines import Engine, EngineOptions, ModelOptions, TrainOptions, models
 from treadle.protocol import DataProto, Loss, Request, Sampling
 from treadle.rollout import NativeOptions, NativeSampler
 
 
-def training(model: str, length: int, rows: int) -> dict[str, float]:
+def training(model: str, length: int, rows: int, options: TrainOptions | None = None) -> dict[str, float]:
     """Whole updates, with the clipped loss on every token and no shared prefix."""
-    engine = Engine(ModelOptions(path=model), TrainOptions())
+    engine = Engine(ModelOptions(path=model), options or TrainOptions())
     batch = DataProto.from_lists(
         {"tokens": token_rows(rows, length + 1), "loss_mask": [[False] + [True] * length] * rows}
     )
@@ -43,6 +43,19 @@ def training(model: str, length: int, rows: int) -> dict[str, float]:
         "share_of_a_large_product": flops / best,
         "h100_mfu": flops / 989e12,
     }
+
+
+def megatron(model: str, length: int, rows: int) -> dict[str, float]:
+    """`training` on Megatron, and how far its log-probs are from FSDP's."""
+    batch = DataProto.from_lists(
+        {"tokens": token_rows(2, length), "loss_mask": [[False] + [True] * (length - 1)] * 2}
+    )
+    ours, theirs = (
+        Engine(ModelOptions(path=model, compile=False), options).infer(batch, ["logp"]).flat("logp")
+        for options in (EngineOptions(backend="megatron"), EngineOptions())
+    )
+    figures = training(model, length, rows, TrainOptions(backend="megatron"))
+    return figures | {"logp_error": float((ours - theirs).abs().mean())}
 
 
 def decoding(model: str, sequences: int, prompt: int, new: int) -> dict[str, float]:

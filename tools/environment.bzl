@@ -43,6 +43,17 @@ py_library(
 )
 """
 
+_WHEELS = """\
+load("@rules_python//python:defs.bzl", "py_library")
+
+py_library(
+    name = "wheels",
+    data = glob(["site/**"]),
+    imports = ["site"],
+    visibility = ["//visibility:public"],
+)
+"""
+
 _SUITABLE = """\
 import ensurepip, os, sys, sysconfig
 assert (3, 11) <= sys.version_info[:2] <= (3, 13)
@@ -105,5 +116,25 @@ python_environment = repository_rule(
         "lock": attr.label(doc = "Requirements with hashes and `# via` lines.", mandatory = True),
         "only": attr.string_list(doc = "If given, install just these distributions and what they need."),
         "_installer": attr.label(default = Label("//tools:environment.py")),
+    },
+)
+
+def _python_wheels_impl(ctx):
+    ctx.watch(ctx.attr.lock)
+    command = [ctx.path(ctx.attr._python), "-I", "-m", "pip", "install", "--target", "site", "--no-compile"]
+    command += ["--no-deps", "--require-hashes", "--only-binary=:all:", "-r", ctx.path(ctx.attr.lock)]
+    command += ["--python-version", ctx.attr.python_version, "--ignore-requires-python"]
+    result = ctx.execute(command, timeout = 1800)
+    if result.return_code:
+        fail(result.stderr)
+    ctx.file("BUILD.bazel", _WHEELS)
+
+python_wheels = repository_rule(
+    implementation = _python_wheels_impl,
+    doc = "Unpacks wheels that are made for another Python, as the library `@NAME//:wheels` on top of `@pypi`.",
+    attrs = {
+        "lock": attr.label(doc = "Requirements with hashes.", mandatory = True),
+        "python_version": attr.string(doc = "The Python whose wheels to take.", mandatory = True),
+        "_python": attr.label(default = Label("@pypi//:python")),
     },
 )

@@ -1,7 +1,7 @@
 """The repositories that treadle's targets need."""
 
 load("@bazel_tools//tools/build_defs/repo:utils.bzl", "maybe")
-load(":environment.bzl", "python_environment")
+load(":environment.bzl", "python_environment", "python_wheels")
 
 def _named_file_impl(ctx):
     path = ctx.getenv(ctx.attr.variable)
@@ -28,6 +28,7 @@ def python_environments(only = []):
     )
     python_environment(name = "ascend", lock = Label("//third_party/python:ascend.txt"))
     python_environment(name = "servers", lock = Label("//third_party/python:servers.txt"))
+    python_wheels(name = "megatron_core", lock = Label("//third_party/python:megatron.txt"), python_version = "3.12")
 
 _RUNTIME_PAIR = """\
 load("@bazel_tools//tools/python:toolchain.bzl", _py_runtime_pair = "py_runtime_pair")

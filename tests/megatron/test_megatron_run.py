@@ -41,3 +41,12 @@ def test_dapo_teaches_a_mixture_of_experts_over_ray_and_one_process_goes_on_with
     )
     vowels = tokenizer.convert_tokens_to_ids([*"aeiou", "ab"])
     assert torch.softmax(model(prompt["input_ids"]).logits[0, -1], 0)[vowels].sum() > 0.5
+
+
+def test_the_gpu_command_s_megatron_part_measures(tmp_path):
+    command = [sys.executable, ROOT / "benchmarks/gpu.py", "--tiny", "--parts", "megatron"]
+    with on_cpu():
+        subprocess.run(command, cwd=tmp_path, check=True)
+    figures = json.loads((tmp_path / "gpu-report.json").read_text())["megatron"]["figures"]
+    assert figures["tokens_per_s"] > 0
+    assert figures["logp_error"] < 0.01

@@ -44,12 +44,12 @@ def open_backend(
 
 
 def _adapt_to_ascend() -> None:
-    """Importing MindSpeed's adaptor turns Megatron's CUDA calls into the NPU's."""
+    """Importing MegatronAdaptor, the base layer of MindSpeed, turns Megatron's CUDA calls into the NPU's."""
     try:
-        importlib.import_module("mindspeed.megatron_adaptor")
+        importlib.import_module("megatron_adaptor")
     except ImportError as error:
         raise UserError(
-            f"backend: on an NPU, Megatron needs MindSpeed, which does not import: {error}"
+            f"backend: on an NPU, Megatron needs MindSpeed's MegatronAdaptor, which does not import: {error}"
         ) from error
 
 

@@ -62,14 +62,14 @@ def _new_group(ranks=None, *args, **options):
     return _GROUPS[key]
 
 
-_STREAM, _GROUPS = _Stream(), {}
+_GROUPS = {}
 _ALL_TO_ALL, torch.distributed.all_to_all_single = torch.distributed.all_to_all_single, _all_to_all
 _ALL_GATHER, torch.distributed.all_gather = torch.distributed.all_gather, _all_gather
 torch.distributed.reduce_scatter = _reduce_scatter
 _NEW_GROUP, torch.distributed.new_group = torch.distributed.new_group, _new_group
 torch.cuda.current_device = lambda: torch.device("cpu")
 torch.cuda.synchronize = lambda *_: None
-torch.cuda.Stream = torch.cuda.current_stream = lambda *_: _STREAM
+torch.cuda.Stream = torch.cuda.current_stream = _Stream
 torch.cuda.stream = lambda _: contextlib.nullcontext()
 torch.cuda.get_rng_state = torch.cuda.random.get_rng_state = lambda *_, **__: torch.get_rng_state()
 torch.zeros = _on_host(torch.zeros)

@@ -92,10 +92,14 @@ def test_print_config_touches_no_file(ppo, task, capsys):
     assert not Path("run").exists()
 
 
-@pytest.mark.parametrize("file", sorted((ROOT / "configs").rglob("*.yaml")), ids=lambda file: file.name)
+SHIPPED = sorted(file for file in ROOT.glob("configs/**/*.yaml") if file.parent.name != "cluster")
+
+
+@pytest.mark.parametrize("file", SHIPPED, ids=lambda file: file.name)
 def test_each_shipped_config_is_valid(ppo, file):
     config = load_config(ppo.Config, file)
-    assert Path(config.data.train).exists()
+    data = Path(config.data.train)
+    assert data.exists() if data.is_absolute() else len(data.parts) == 2  # or else a hub id
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])

@@ -47,6 +47,7 @@ A3B = {
         ),
         ("gemma2", "", "is gemma2; Megatron runs llama, qwen2, qwen3, qwen3_moe"),
         ("qwen3", "model.overrides.hidden_act=gelu", "has the activation gelu"),
+        ("llama", "model.lora_rank=4", "actor.backend: LoRA needs fsdp"),
         ("llama", "actor.shard_size=2", "actor.shard_size: this has no effect without backend=fsdp"),
         ("llama", "actor.backend=fsdp actor.tensor_parallel=2", "no effect without backend=megatron"),
         (
@@ -81,7 +82,10 @@ def test_each_full_size_layout_suits_its_model(ppo, file, tmp_path, monkeypatch)
     config = load_config(ppo.Config, file)
     assert config.actor.backend == "megatron"
     assert "30B-A3B" in config.model.path
-    transformers.AutoConfig.for_model("qwen3_moe", **A3B).save_pretrained(tmp_path)
+    family, sizes = (
+        ("qwen3_vl_moe", {"text_config": A3B}) if "-VL-" in config.model.path else ("qwen3_moe", A3B)
+    )
+    transformers.AutoConfig.for_model(family, **sizes).save_pretrained(tmp_path)
     version = importlib.metadata.version
     monkeypatch.setattr(
         importlib.metadata, "version", lambda name: version(name.replace("megatron-core", "torch"))

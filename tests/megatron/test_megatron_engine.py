@@ -5,12 +5,14 @@ import math
 
 import pytest
 import tiny_models
+import tiny_vision
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from rank_pool import RankPool
 from test_engine import CPU, WEIGHTED, make_batch
 from test_experts import routed_batch
+from test_vision import image_batch, plain_image_results
 from with_megatron import NEEDS_MEGATRON, on_cpu
 
 from treadle.engines import Engine, EngineOptions, ModelOptions, TrainOptions
@@ -37,14 +39,14 @@ def pool():
 
 
 def make(
-    path, layout=None, *, head="logp", dtype="float32", trains=True, overrides=None, replay=False, **options
+    path, layout=None, *, head="logp", dtype="float32", trains=True, replay=False, model=None, **options
 ):
     """With a layout it is this rank's Megatron engine, and without one FSDP's, alone."""
     options |= {} if layout is None else {"backend": "megatron", **layout}
     options = (
         TrainOptions(**{"grad_clip": None, "lr": 1e-3} | options) if trains else EngineOptions(**options)
     )
-    model = ModelOptions(path=str(path), dtype=dtype, overrides=overrides or {})
+    model = ModelOptions(path=str(path), dtype=dtype, **model or {})
     return Engine(
         model, options, head=head, temperature=0.7, replay=replay, device=CPU, distributed=layout is not None
     )
@@ -96,17 +98,17 @@ def train(engine, batch, folder):
     return outputs, metrics
 
 
-def train_rank(_, path, layout, options, idle, folder):
+def train_rank(_, path, batch, layout, options, idle, folder):
     engine = make(path, layout, **options)
-    batch = routed_batch()
     batch["row"] = torch.arange(len(batch))
     batch = share(engine, batch, idle)
     return batch["row"].tolist(), *train(engine, batch, folder), engine._head == "logp" and sent(engine)
 
 
-def assert_trains_as_fsdp(pool, folder, path, ranks, layout, idle=0, **options):
-    results = pool.run(ranks, train_rank, path, layout, options, idle, folder / "megatron")
-    outputs, metrics = train(make(path, **options), routed_batch(), folder / "fsdp")
+def assert_trains_as_fsdp(pool, folder, path, ranks, layout, idle=0, batch=None, **options):
+    batch = routed_batch() if batch is None else batch
+    results = pool.run(ranks, train_rank, path, batch, layout, options, idle, folder / "megatron")
+    outputs, metrics = train(make(path, **options), batch, folder / "fsdp")
     torch.testing.assert_close(gradients(folder / "megatron"), gradients(folder / "fsdp"), **CLOSE)
     state = saved(folder / "megatron")
     for rows, own, figures, weights in results:
@@ -173,7 +175,7 @@ def test_any_layout_gives_fsdp_s_values_and_their_gradients(pool, tmp_path, fami
 def test_replayed_routes_and_the_auxiliary_loss_are_as_on_fsdp(pool, tmp_path, layout, replay):
     path, overrides = tiny_models.folder("qwen3_moe"), {"norm_topk_prob": True}
     assert_trains_as_fsdp(
-        pool, tmp_path, path, 4, layout, replay=replay, router_aux_coef=5, overrides=overrides
+        pool, tmp_path, path, 4, layout, replay=replay, router_aux_coef=5, model={"overrides": overrides}
     )
 
 
@@ -193,8 +195,37 @@ def test_uneven_stages_with_tied_embeddings_and_scaled_positions(pool, tmp_path)
         (4, TP | PP | {"stage_layers": (3, 1)}),
     ]:
         assert_trains_as_fsdp(
-            pool, tmp_path / str(ranks), tmp_path / "model", ranks, layout | SMALL, overrides=yarn
+            pool, tmp_path / str(ranks), tmp_path / "model", ranks, layout | SMALL, model={"overrides": yarn}
         )
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "options"),
+    [
+        ("qwen3_vl", TP | PP | {"recompute": True, "micro_batch_tokens": 30}, {}),
+        ("qwen3_vl_moe", TP | CP | EP, {}),
+        ("qwen3_vl_moe", PP | EP, {"model": {"freeze_vision": True}, "head": "value"}),
+    ],
+    ids=str,
+)
+def test_rows_with_and_without_images_train_as_on_fsdp(pool, tmp_path, family, layout, options):
+    path = tiny_vision.folder(family)
+    assert_trains_as_fsdp(pool, tmp_path, path, 4, layout, batch=image_batch(path)[0], **options)
+
+
+def look_and_export(_, path, batch, folder):
+    engine = make(path, TP | PP | EP, model={"freeze_vision": True})
+    engine.export(folder)
+    return engine.infer(batch, ["logp"]).flat("logp")
+
+
+def test_a_vision_model_gives_transformers_log_probs_and_is_exported_whole(pool, tmp_path):
+    path = tiny_vision.folder("qwen3_vl_moe")
+    batch, pictures = image_batch(path)
+    expected, _ = plain_image_results(path, batch, pictures)
+    for logp in pool.run(4, look_and_export, path, batch, tmp_path):
+        torch.testing.assert_close(logp, expected, rtol=0, atol=5e-5)
+    torch.testing.assert_close(*(bits(tiny_vision.plain(x).state_dict()) for x in (tmp_path, path)), **EXACT)
 
 
 def round_trip(_, path, layout, dtype, trains, folder):

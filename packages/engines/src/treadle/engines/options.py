@@ -76,6 +76,9 @@ class EngineOptions:
         width, stage = self.tensor_parallel * self.slices, ranks // self.pipeline_parallel
         return [rank % stage // width for rank in range(ranks)]
 
+    def layers_by_stage(self, layers: int) -> tuple[int, ...]:
+        return self.stage_layers or (layers // self.pipeline_parallel,) * self.pipeline_parallel
+
     @property
     def slices(self) -> int:
         """How many ranks split a pass by its tokens."""

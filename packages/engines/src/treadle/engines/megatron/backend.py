@@ -51,13 +51,17 @@ class MegatronBackend(Backend):
         text = models.load_config(model).get_text_config()
         config = settings.transformer_config(text, options, self._dtype)
         groups = self._groups = settings.process_groups(options, device)
-        counts = settings.stage_layers(text, options)
+        counts = options.layers_by_stage(config.num_layers)
         first = sum(counts[: groups.pp.rank()])
-        self.network = Stage(config, groups, text, range(first, first + counts[groups.pp.rank()]), head)
+        self.network = Stage(config, groups, model, range(first, first + counts[groups.pp.rank()]), head)
         trains = isinstance(options, TrainOptions)
-        self.network.to(device).requires_grad_(trains)
+        self.network.to(device)
 
-        self._shares = {share.pieces[0].name: share for share in shares_of(self.network, text)}
+        self._shares = {share.pieces[0].name: share for share in shares_of(self.network)}
+        # What a checkpoint holds, also when a frozen engine reads one.
+        self._trainable = {key: share for key, share in self._shares.items() if share.parameter.requires_grad}
+        if not trains:
+            self.network.requires_grad_(False)
         self._pieces: dict[str, list[tuple[str, Piece]]] = collections.defaultdict(list)  # by tensor
         for key, share in self._shares.items():
             for piece in share.pieces:
@@ -65,7 +69,7 @@ class MegatronBackend(Backend):
         masters = self._read(model, trains=trains)
         self.optimizer = None
         if isinstance(options, TrainOptions):
-            self.optimizer = DistributedOptimizer(self._shares, masters, options, ranks)
+            self.optimizer = DistributedOptimizer(self._trainable, masters, options, ranks)
         if config.num_moe_experts:
             coefficient = options.router_aux_coef if isinstance(options, TrainOptions) else 0.0
             self.balance = Balance(config.num_layers, config.num_moe_experts, coefficient, device)
@@ -131,10 +135,10 @@ class MegatronBackend(Backend):
         lend(self._whole(self._owned(), self._dtype), receive)
 
     def export(self, path: Path) -> None:
-        writes = self._ranks.world.rank == 0
+        writes, masters = self._ranks.world.rank == 0, self.optimizer.masters if self.optimizer else {}
         with self._ranks.world.together():
             lend(
-                self._whole(self.optimizer.masters if self.optimizer else self._owned(), self._hollow.dtype),
+                self._whole(self._owned() | masters, self._hollow.dtype),
                 lambda tensors: export.write_in_parts(self._hollow, tensors, path) if writes else None,
             )
 
@@ -149,7 +153,7 @@ class MegatronBackend(Backend):
         masters = {
             key: value if value.dtype == torch.float32 else torch.zeros(value.shape, device="cpu")
             for key, value in self._owned().items()
-            if trains
+            if trains and key in self._trainable
         }
 
         def take(name: str, tensor: Tensor) -> None:
@@ -195,7 +199,7 @@ class MegatronBackend(Backend):
                         boxes.hold(piece.whole, tensor[piece.own])
             return found
 
-        parameters = {key: share.parameter.detach() for key, share in self._shares.items()}
+        parameters = {key: share.parameter.detach() for key, share in self._trainable.items()}
         state: checkpoint.State = {
             "weights": described(self.optimizer.masters if self.optimizer else parameters)
         }

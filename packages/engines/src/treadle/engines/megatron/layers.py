@@ -1,6 +1,7 @@
 """Megatron's transformer layer, with treadle's attention, router and experts in it."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,19 +36,25 @@ class Pass(PackedSeqParams):
     sin: Any = None
     routes: Tensor | None = None  # [this rank's tokens, the model's layers, k], to replay
     routed: dict[int, tuple[Tensor, Tensor]] | None = None  # takes each layer's probabilities and choices
+    places: Any = None  # those of this rank's tokens that show images
+    deeper: Sequence[Tensor] = ()  # for each of the first layers, the features that it adds there
 
 
 class Layer(TransformerLayer):
-    """Shows the router its pass, also when the layer is recomputed."""
+    """Shows the router its pass, also when the layer is recomputed, and adds Qwen3-VL's deeper features."""
 
     def forward(self, *args: Any, packed_seq_params: Pass, **options: Any) -> Any:
-        if not isinstance(self.mlp, MoELayer):
-            return super().forward(*args, packed_seq_params=packed_seq_params, **options)
-        self.mlp.router.given = packed_seq_params
+        given, routers = packed_seq_params, [self.mlp.router] if isinstance(self.mlp, MoELayer) else []
+        for router in routers:
+            router.given = given
         try:
-            return super().forward(*args, packed_seq_params=packed_seq_params, **options)
-        finally:
-            self.mlp.router.given = None
+            hidden, context = super().forward(*args, packed_seq_params=given, **options)
+        finally:  # torch ends a recomputation early with an exception
+            for router in routers:
+                del router.given
+        if self.layer_number <= len(given.deeper):
+            hidden = hidden.index_add(0, given.places, given.deeper[self.layer_number - 1])
+        return hidden, context
 
 
 class Router(nn.Module):

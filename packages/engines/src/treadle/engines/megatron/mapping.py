@@ -40,9 +40,9 @@ class Share:
         return self.copies.rank() == self.owner
 
 
-def shares_of(stage: Stage, text: Any) -> list[Share]:
+def shares_of(stage: Stage) -> list[Share]:
     """The owners are chosen so that the ranks of a group have about equal parts."""
-    shares = list(_shares(stage, text))
+    shares = list(_shares(stage))
     if {share.parameter for share in shares} != set(stage.parameters()):
         raise ValueError("Megatron's options add or remove parameters, so this is no longer the same model")
     loads: dict[Any, collections.Counter[int]] = collections.defaultdict(collections.Counter)
@@ -53,12 +53,15 @@ def shares_of(stage: Stage, text: Any) -> list[Share]:
     return shares
 
 
-def _shares(stage: Stage, text: Any) -> Iterator[Share]:
-    groups, body = stage.groups, "model.model"
-    vocabulary, embeddings = _part(text.vocab_size, groups.tp), f"{body}.embed_tokens.weight"
+def _shares(stage: Stage) -> Iterator[Share]:
+    groups, body = stage.groups, "model.model.language_model" if stage.sees else "model.model"
+    vocabulary, embeddings = _part(stage.vocabulary, groups.tp), f"{body}.embed_tokens.weight"
     tied = groups.embd if stage.tied and stage.first != stage.last else None
     if stage.embedding is not None:
         yield Share(stage.embedding.weight, _joined([(embeddings, vocabulary)]), groups.dp_cp, tied=tied)
+    if stage.tower is not None:  # each rank shows it the images among its own tokens
+        for name, parameter in stage.tower.named_parameters(prefix="model.model"):
+            yield Share(parameter, [Piece(name)], groups.tp_dp_cp)
     for number, layer in zip(stage.layers, stage.decoder.layers, strict=True):
         yield from _attention(layer, f"{body}.layers.{number}", stage.config, groups)
         yield from _feed_forward(layer, f"{body}.layers.{number}", stage.config, groups)

@@ -13,7 +13,7 @@ from treadle.engines.options import EngineOptions, TrainOptions
 from treadle.engines.ranks import Ranks
 from treadle.protocol import UserError
 
-FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe")
+FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe")
 
 
 def check_model(model: models.ModelOptions, options: EngineOptions, section: str = "") -> None:
@@ -64,6 +64,9 @@ def _objection(model: models.ModelOptions, options: EngineOptions) -> str | None
         return "backend: model.compile has no effect on Megatron. Leave it out."
     if misfit := _misfit(text, options):
         return misfit
+    deep = len(config.vision_config.deepstack_visual_indexes) if models.takes_images(config) else 0
+    if options.layers_by_stage(text.num_hidden_layers)[0] < deep:
+        return f"stage_layers: images reach the first {deep} layers, so the first stage needs as many."
     try:
         importlib.metadata.version("megatron-core")
     except importlib.metadata.PackageNotFoundError:

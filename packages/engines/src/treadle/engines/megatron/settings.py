@@ -12,6 +12,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 
+from treadle.engines import models
 from treadle.engines.options import EngineOptions
 from treadle.engines.ranks import group_timeout
 from treadle.protocol import UserError
@@ -32,14 +33,9 @@ _REPLACED = (
 )
 
 
-def stage_layers(text: Any, options: EngineOptions) -> tuple[int, ...]:
-    stages = options.pipeline_parallel
-    return options.stage_layers or (text.num_hidden_layers // stages,) * stages
-
-
 def transformer_config(text: Any, options: EngineOptions, dtype: torch.dtype) -> TransformerConfig:
     experts = getattr(text, "num_experts", None)
-    stages = [["decoder"] * count for count in stage_layers(text, options)]
+    stages = [["decoder"] * count for count in options.layers_by_stage(text.num_hidden_layers)]
     stages[0].insert(0, "embedding")
     stages[-1].append("loss")
     fixed = {
@@ -79,7 +75,7 @@ def transformer_config(text: Any, options: EngineOptions, dtype: torch.dtype) ->
             "moe_ffn_hidden_size": text.moe_intermediate_size,
             "moe_router_topk": text.num_experts_per_tok,
             "moe_router_dtype": "fp32",
-            "moe_router_pre_softmax": not getattr(text, "norm_topk_prob", True),
+            "moe_router_pre_softmax": text.model_type == "qwen3_moe" and not text.norm_topk_prob,
             "moe_router_load_balancing_type": "none",
         }
     known = {field.name for field in dataclasses.fields(TransformerConfig)}
@@ -97,9 +93,7 @@ def transformer_config(text: Any, options: EngineOptions, dtype: torch.dtype) ->
 def process_groups(options: EngineOptions, device: torch.device) -> ProcessGroupCollection:
     """All ranks call this. `EngineOptions.shares` follows the order in which Megatron lays them out."""
     if not dist.is_initialized():  # Megatron needs groups even on one rank
-        backend = dist.get_default_backend_for_device(device)
-        backend = backend if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend}"
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(models.collectives(device), store=dist.HashStore(), rank=0, world_size=1)
     return _process_groups(
         dist.group.WORLD,
         tensor_model_parallel_size=options.tensor_parallel,

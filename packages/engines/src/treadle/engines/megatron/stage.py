@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import transformers
 from megatron.core import tensor_parallel
 from megatron.core.enums import ModelType
 from megatron.core.transformer import TransformerConfig
@@ -12,6 +13,7 @@ from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
 from torch import Tensor, nn
 
+from treadle.engines import models
 from treadle.engines.experts import Balance
 from treadle.engines.megatron.layers import Pass, layer_spec, parts
 from treadle.engines.network import HeadKind
@@ -20,10 +22,9 @@ from treadle.kernels import Head, VocabSplit
 
 
 class Stage(nn.Module):
-    """Some layers. The first stage also has the embeddings, and the last the output layer or the value head.
+    """Some layers. The first stage also has the embeddings and any vision tower, and the last the head.
 
     Args:
-        text: transformers' config of the language model.
         layers: the numbers of this stage's, from 0.
     """
 
@@ -31,13 +32,21 @@ class Stage(nn.Module):
     rotary: nn.Module  # transformers' own, once that has read the model
 
     def __init__(
-        self, config: TransformerConfig, groups: Any, text: Any, layers: range, head: HeadKind
+        self,
+        config: TransformerConfig,
+        groups: Any,
+        model: models.ModelOptions,
+        layers: range,
+        head: HeadKind,
     ) -> None:
         super().__init__()
         self.config, self.groups, self.layers = config, groups, layers
         self.first, self.last = groups.pp.rank() == 0, groups.pp.rank() == groups.pp.size() - 1
-        self.tied = text.tie_word_embeddings and head == "logp"
-        self._vocabulary, self._padding_id = text.vocab_size, getattr(text, "pad_token_id", None)
+        whole = models.load_config(model)
+        text, self.sees = whole.get_text_config(), models.takes_images(whole)
+        self.tower = _tower(model, config.params_dtype) if self.sees and self.first else None
+        self.tied = whole.tie_word_embeddings and head == "logp"
+        self.vocabulary, self._padding_id = text.vocab_size, getattr(text, "pad_token_id", None)
         self.embedding = self._vocabulary_table() if self.first else None
         self.decoder = TransformerBlock(
             config,
@@ -68,6 +77,12 @@ class Stage(nn.Module):
         given.routes = None if micro.routes is None else self._own(micro.routes)
         given.routed = {} if balance and micro.rows and torch.is_grad_enabled() else None
         hidden = self._embed(tokens) if self.first else None
+        if hidden is not None and (pictures := micro.inputs.get("pictures")) is not None:
+            start = group.rank() * len(hidden)
+            if own := pictures.between(start, start + len(hidden)):
+                given.places, features = own.features(self.tower, hidden.device)
+                shown, *given.deeper = features[:, :, None].to(hidden.dtype)
+                hidden = hidden.index_copy(0, given.places, shown)
         hidden = self.decoder(hidden, attention_mask=None, packed_seq_params=given)
         if balance and given.routed:
             hidden = self._balanced(hidden, micro, given.routed, balance)
@@ -83,9 +98,9 @@ class Stage(nn.Module):
     def head(self, temperature: float) -> Head:
         assert self.output is not None
         weight, first = self.output.weight, self.output.vocab_start_index
-        if first + len(weight) > self._vocabulary:
-            weight = weight[: self._vocabulary - first]
-        split = VocabSplit(self.groups.tp, first, self._vocabulary) if self.groups.tp.size() > 1 else None
+        if first + len(weight) > self.vocabulary:
+            weight = weight[: self.vocabulary - first]
+        split = VocabSplit(self.groups.tp, first, self.vocabulary) if self.groups.tp.size() > 1 else None
         return Head(weight, temperature=temperature, split=split)
 
     def _padded(self, values: Tensor) -> Tensor:
@@ -119,10 +134,18 @@ class Stage(nn.Module):
 
     def _vocabulary_table(self) -> Any:
         return tensor_parallel.VocabParallelEmbedding(
-            self._vocabulary + -self._vocabulary % self.groups.tp.size(),
+            self.vocabulary + -self.vocabulary % self.groups.tp.size(),
             self.config.hidden_size,
             init_method=self.config.init_method,
             reduce_scatter_embeddings=True,
             config=self.config,
             tp_group=self.groups.tp,
         )
+
+
+def _tower(options: models.ModelOptions, dtype: torch.dtype) -> nn.Module:
+    """transformers' model, with nothing but what `get_image_features` needs."""
+    model = models.empty_model(options).base_model
+    del model.language_model
+    model.visual = transformers.AutoModel.from_config(model.config.vision_config, dtype=dtype)
+    return model.eval().requires_grad_(not options.freeze_vision)

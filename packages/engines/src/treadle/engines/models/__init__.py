@@ -2,7 +2,7 @@
 
 from treadle.engines.models.attention import Attend, cache_bytes_per_token, packed_inputs, packs, single_row
 from treadle.engines.models.blocks import Recomputation, blocks_of, compile_blocks, compiles
-from treadle.engines.models.device import compute_dtype, default_device, free_memory
+from treadle.engines.models.device import collectives, compute_dtype, default_device, free_memory
 from treadle.engines.models.host import share_host, usable_cpus
 from treadle.engines.models.loading import (
     ModelOptions,
@@ -36,6 +36,7 @@ __all__ = [
     "agree",
     "blocks_of",
     "cache_bytes_per_token",
+    "collectives",
     "compile_blocks",
     "compiles",
     "compute_dtype",

@@ -24,6 +24,12 @@ def default_device() -> torch.device:
     return torch.device("cpu")
 
 
+def collectives(device: torch.device) -> str:
+    """The backend for a process group that carries tensors of `device` and of the host."""
+    backend = torch.distributed.get_default_backend_for_device(device)
+    return backend if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend}"
+
+
 def compute_dtype(name: str, device: torch.device) -> torch.dtype:
     """The named precision; `auto` is bfloat16 where the device has instructions for it."""
     if name != "auto":

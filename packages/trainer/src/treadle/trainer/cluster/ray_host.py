@@ -74,9 +74,7 @@ class Host:
 
     async def join(self, meeting: tuple[str, int], rank: int, ranks: int) -> None:
         def join() -> None:
-            device = models.default_device()
-            backend = dist.get_default_backend_for_device(device)
-            backend = backend if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend}"
+            backend = models.collectives(models.default_device())
             store = dist.TCPStore(*meeting, timeout=self._timeout)
             dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=self._timeout)
 

@@ -214,7 +214,8 @@ def test_rows_with_and_without_images_train_as_on_fsdp(pool, tmp_path, family, l
 
 
 def look_and_export(_, path, batch, folder):
-    engine = make(path, TP | PP | EP, model={"freeze_vision": True})
+    model = ModelOptions(path=path, dtype="float32", freeze_vision=True)
+    engine = Engine(model, TrainOptions(backend="megatron", **TP, **PP, **EP), device=CPU, distributed=True)
     engine.export(folder)
     return engine.infer(batch, ["logp"]).flat("logp")
 

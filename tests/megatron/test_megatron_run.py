@@ -22,25 +22,28 @@ def run(*arguments):
 
 
 def test_dapo_teaches_a_mixture_of_experts_over_ray_and_one_process_goes_on_with_it(task):
+    start = tiny_models.folder("qwen3_moe", spread=0.02)
     options = [
         f"--config={ROOT}/configs/recipes/dapo.yaml",
         *task,
         "data.val=val.jsonl",
         "actor.backend=megatron",
     ]
-    options += [f"model.path={tiny_models.folder('qwen3_moe', spread=0.02)}", "algorithm.overlong_buffer=1"]
+    options += [f"model.path={start}", "algorithm.overlong_buffer=1"]
     layout = ["cluster.kind=ray", "cluster.workers=2", "actor.pipeline_parallel=2"]
     run(*options, *layout, "run.steps=10")
     rewards = [line["critic/rewards/mean"] for line in run(*options, "run.steps=11") if line["step"]]
     assert len(rewards) == 11
     assert min(rewards[-3:]) > mean(rewards[:2]) + 0.3
 
-    model, tokenizer = tiny_models.plain("run/model"), tiny_models.tokenizer()
-    prompt = tokenizer.apply_chat_template(
-        [{"role": "user", "content": "1+10=?"}], add_generation_prompt=True, return_tensors="pt"
-    )
+    tokenizer = tiny_models.tokenizer()
+    prompt = torch.tensor([tokenizer.encode("u:1+10=?<end>a:")])
     vowels = tokenizer.convert_tokens_to_ids([*"aeiou", "ab"])
-    assert torch.softmax(model(prompt["input_ids"]).logits[0, -1], 0)[vowels].sum() > 0.5
+    before, after = (
+        tiny_models.plain(path)(prompt).logits[0, -1].softmax(0)[vowels].sum()
+        for path in (start, "run/model")
+    )
+    assert after > 3 * before
 
 
 def test_the_gpu_command_s_megatron_part_measures(tmp_path):

@@ -89,7 +89,7 @@ class FsdpBackend(Backend):
         )
         if models.compiles(model, loaded):
             models.compile_blocks(loaded)
-        self._recomputation = models.Recomputation(loaded)
+        self._recomputation = models.Recomputation(models.blocks_of(loaded))
 
     def run(self, micro_batches: Iterator[MicroBatch], finish: Finish) -> str | None:
         """If any rank runs out of memory, all say why, and hold its pass as their `memory.last_pass`."""

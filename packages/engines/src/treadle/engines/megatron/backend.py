@@ -75,7 +75,7 @@ class MegatronBackend(Backend):
             self.balance = Balance(config.num_layers, config.num_moe_experts, coefficient, device)
         self._costs = self._estimate(counts) if trains else None
         self.memory = MemoryPlan(device, options, self._costs, self.optimizer, ranks.world)
-        self._recomputation = models.Recomputation(self.network.decoder)
+        self._recomputation = models.Recomputation(self.network.decoder.layers)
         context = Group(groups.cp.size(), groups.cp.rank(), groups.cp)
         self.ulysses = Ulysses(context, Lockstep()) if context.size > 1 else None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -43,9 +43,9 @@ def compile_blocks(model: PreTrainedModel) -> None:
 class Recomputation:
     """The first `count` blocks keep only their inputs for the backward pass."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, blocks: Iterable[nn.Module]) -> None:
         self.count = 0
-        for index, block in enumerate(blocks_of(model)):
+        for index, block in enumerate(blocks):
             block.forward = functools.partial(self._forward, index, block.forward)
 
     def _forward(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -127,7 +127,8 @@ def test_a_layout_that_makes_no_sense_is_refused(train, override, message):
 
 class TestTwoNodes:
     @pytest.fixture(scope="class")
-    def cluster(self, tmp_path_factory):
+    @classmethod
+    def cluster(cls, tmp_path_factory):
         """Each node has 2 CPUs. The second sees `private` as an empty folder, and joins late."""
         private, notes = tmp_path_factory.mktemp("private"), tmp_path_factory.mktemp("notes")
         for name, text in CODE.items():
@@ -145,7 +146,7 @@ class TestTwoNodes:
                 "RAY_AUTH_TOKEN": secrets.token_hex(32),
                 "NOTES": str(notes),
             }
-            for name, value in (settings | PATHS).items():
+            for name, value in (settings | PATHS | {"RAY_worker_niceness": "0"}).items():
                 patch.setenv(name, value)
             head = ["--head", f"--port={address.split(':')[1]}", "--include-dashboard=false"]
             nodes = [

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import logging
 import os
 import shutil
 import socket
@@ -22,7 +23,7 @@ import torch
 from torch.distributed.checkpoint import FileSystemWriter
 
 from treadle.protocol import UserError
-from treadle.trainer.folder import RunFolder
+from treadle.trainer.shelf import Shelf
 
 ROOT = Path(__file__).parent.parent
 WEED = os.environ.get("SEAWEEDFS") or shutil.which("weed")
@@ -179,20 +180,23 @@ def test_a_run_of_format_1_opens_whole(train):
     torch.testing.assert_close(weights("run"), weights("unbroken"), rtol=0, atol=1e-4)
 
 
-def test_steps_with_validation_and_saves_leave_nothing_behind(train, monkeypatch):
-    counts, real = [], RunFolder.write_metrics
+def test_steps_with_validation_and_saves_leave_nothing_behind(train, monkeypatch, request):
+    logging.disable()  # pytest keeps every record
+    request.addfinalizer(lambda: logging.disable(logging.NOTSET))
+    counts, real = [], Shelf.begin
 
-    def count(self, step, metrics):
-        real(self, step, metrics)
-        if step in (110, 310):
+    def count(self, step):
+        """The save before has ended by now."""
+        if step in (100, 300):
             gc.collect()
             # The progress bar keeps its last 1,000 samples.
             objects = sum(type(found).__name__ != "ProgressSample" for found in gc.get_objects())
             counts.append((objects, psutil.Process().memory_info().rss, psutil.Process().num_fds()))
+        return real(self, step)
 
-    monkeypatch.setattr(RunFolder, "write_metrics", count)
+    monkeypatch.setattr(Shelf, "begin", count)
     options = ["data.val=val.jsonl", "run.eval_every=5", "run.save_every=20", "run.prompts_per_step=1"]
-    train(*options, "run.steps=310", "rollout.max_tokens=2", "rollout.n=2")
+    train(*options, "run.steps=300", "rollout.max_tokens=2", "rollout.n=2")
     objects, memory, descriptors = (after - before for before, after in zip(*counts, strict=True))
     assert objects < 50
     assert memory < 2**23

@@ -13,7 +13,7 @@ set -uo pipefail
 
 # Only this job's processes know the token.
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
-export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
+export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0
 
 head=$SLURMD_NODENAME # where this script runs
 port=$((20000 + SLURM_JOB_ID % 10000))

@@ -23,6 +23,7 @@ _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: listen on loopback alone, on any system
     "RAY_AUTH_MODE": "token",  # against other users of this machine
     "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
+    "RAY_worker_niceness": "0",  # by default, anything else on the machine would starve the ranks
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 

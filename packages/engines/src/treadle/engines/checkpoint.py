@@ -54,5 +54,7 @@ def _run(action: str, state: State, path: str | Path, group: Group) -> None:
     except dcp.CheckpointException as error:  # it is no Exception, and wraps the one that matters
         cause, _ = next(iter(error.failures.values()))
         raise OSError(f"cannot {action} {path}: {type(cause).__name__}: {cause}") from cause
-    except ImportError as error:  # a URL that nothing serves
+    except (ImportError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "StorageWriter" not in str(error):
+            raise  # a rank that does not answer, and not a URL that nothing serves
         raise OSError(f"cannot {action} {path}: {error!r}") from error

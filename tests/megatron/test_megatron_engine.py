@@ -179,6 +179,12 @@ def test_replayed_routes_and_the_auxiliary_loss_are_as_on_fsdp(pool, tmp_path, l
     )
 
 
+def test_a_rank_whose_experts_get_no_token_keeps_in_step(pool, tmp_path):
+    batch = routed_batch()
+    batch.flat("routes")[:] = torch.tensor([0, 1])
+    assert_trains_as_fsdp(pool, tmp_path, tiny_models.folder("qwen3_moe"), 4, EP, batch=batch, replay=True)
+
+
 def test_ranks_without_rows_keep_in_step_and_the_gradient_is_clipped(pool, tmp_path):
     path = tiny_models.folder("qwen3_moe")
     assert_trains_as_fsdp(pool, tmp_path, path, 4, EP | PP | SMALL, idle=1, grad_clip=0.5, router_aux_coef=5)
@@ -297,6 +303,18 @@ def test_a_checkpoint_resumes_under_another_layout_and_on_fsdp(pool, tmp_path, f
             torch.testing.assert_close(saved(tmp_path / name / "second"), saved(tmp_path / "second"), **CLOSE)
 
 
+def start_from(_, path, folder):
+    trained, frozen = make(path, TP | PP), make(path, TP, dtype="bfloat16", trains=False)
+    trained.update(make_batch(), WEIGHTED)
+    trained.save(folder)
+    frozen.load(folder, optimizer=False)
+    torch.testing.assert_close(sent(frozen), {n: x.bfloat16() for n, x in sent(trained).items()}, **EXACT)
+
+
+def test_a_frozen_engine_takes_a_checkpoint_s_weights(pool, tmp_path):
+    pool.run(4, start_from, tiny_models.folder("llama"), tmp_path)
+
+
 def masters_held(_, path):
     return sum(master.numel() for master in make(path, EP).backend.optimizer.masters.values())
 
@@ -309,8 +327,9 @@ def test_each_master_is_on_one_rank_and_the_ranks_have_similar_parts(pool):
 
 
 def roles_in_turn(_, path):
-    """Megatron's global state is that of the last layout, and the first must not notice."""
-    actor, reference = make(path, TP | EP), make(path, PP | CP | ETP, trains=False)
+    """Megatron's global state is that of the last new layout, which here is the reference's."""
+    make(path, PP | TP | EP, head="value")
+    reference, actor = make(path, CP | ETP, trains=False), make(path, PP | TP | EP)
     batches = [share(engine, make_batch()) for engine in (actor, reference)]
     found = [e.infer(b, ["logp"]).flat("logp") for e, b in zip((actor, reference), batches, strict=True)]
     return batches, found, actor.update(batches[0], WEIGHTED)

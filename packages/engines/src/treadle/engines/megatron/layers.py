@@ -122,6 +122,8 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
         """The rows of `x` are sorted by expert, and `counts` says how many each has."""
+        if not len(x):  # the backward pass must still reach both, for its exchanges
+            return x * weights[:, None].to(x.dtype), None
         ends = counts.cumsum(0).to(x.device, torch.int32)
         inner = swiglu(*F.grouped_mm(x, self.gate_up_proj.mT, offs=ends).chunk(2, -1))
         return F.grouped_mm((inner * weights[:, None]).to(x.dtype), self.down_proj.mT, offs=ends), None

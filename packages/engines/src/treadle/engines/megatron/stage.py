@@ -55,6 +55,11 @@ class Stage(nn.Module):
             post_process=self.last,
             pg_collection=groups,
         )
+        # Megatron may number the layers by the stage that this rank has in another role's layout.
+        for number, layer in zip(layers, self.decoder.layers, strict=True):
+            layer.layer_number = number + 1
+            if config.num_moe_experts:
+                layer.mlp.set_layer_number(number + 1)
         self.output = self.value_head = None
         if self.last and head == "logp":
             self.output = self.embedding if self.tied and self.first else self._vocabulary_table()

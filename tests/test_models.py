@@ -4,6 +4,8 @@ import io
 import json
 from pathlib import Path
 
+import datasets
+import numpy as np
 import PIL.Image
 import pyarrow.parquet
 import pytest
@@ -11,9 +13,13 @@ import tiny_models
 import tiny_vision
 import torch
 import transformers
+from safetensors.torch import load_file
 
+from treadle.engines import Engine, ModelOptions
 from treadle.protocol import UserError
+from treadle.rollout.servers.model import Outline
 from treadle.trainer import load_config
+from treadle.trainer.data import pictures
 
 
 def test_a_mixture_of_experts_trains_on_the_samplers_routes(train):
@@ -31,6 +37,7 @@ def test_a_mixture_of_experts_trains_on_the_samplers_routes(train):
         (["rollout.router_replay=true"], "rollout.router_replay: .* no experts"),
         (["actor.router_aux_coef=0.1"], "actor.router_aux_coef: .* no experts"),
         (["rollout.router_replay=true", "rollout.backend=vllm"], "vllm gives treadle no routes"),
+        ([f"model.path={tiny_models.adapter()}"], "is an adapter. Put it in model.lora_adapter"),
         (["model.quantize=nf4"], "model.quantize: this has no effect without"),
         (["model.lora_rank=2", "actor.offload_model=true"], "actor.offload_model: with LoRA"),
         (["model.lora_rank=2", "model.lora_targets=[lm_head]", "rollout.backend=sglang"], "sglang ties"),
@@ -103,6 +110,34 @@ def test_a_run_trains_on_bytes_paths_and_text_together(train, family, keys):
     assert transformers.AutoImageProcessor.from_pretrained("run/model").size
 
 
+def test_qwen3_vl_s_experts_are_exported_and_served_as_its_published_files_hold_them(tmp_path):
+    options = ModelOptions(path=tiny_vision.folder("qwen3_vl_moe"))
+    Engine(options).export(tmp_path)
+    own = tiny_vision.plain(options.path).state_dict()
+    torch.testing.assert_close(tiny_vision.plain(tmp_path).state_dict(), own, rtol=0, atol=0)
+    for tensors in (load_file(tmp_path / "model.safetensors"), Outline(options).as_saved(own)):
+        experts = "model.language_model.layers.0.mlp.experts"
+        assert tensors[f"{experts}.gate_up_proj"].shape == (4, 64, 32)  # [experts, hidden, 2 x inner]
+        assert tensors[f"{experts}.down_proj"].equal(own[f"{experts}.down_proj"].mT)
+
+
+def test_a_picture_of_16_bits_keeps_its_shades():
+    shades = np.arange(256, dtype=np.uint16).reshape(16, 16)
+    (picture,) = pictures.decode("here", (png(PIL.Image.fromarray(shades * 257)),))
+    assert (np.asarray(picture) == shades[..., None]).all()
+
+
+def test_a_bad_image_of_a_data_set_names_its_row(train):
+    whole = png(tiny_vision.picture(64, 64))
+    rows = {"prompt": ["<image>"] * 2, "images": [[{"bytes": whole}], [{"bytes": whole[:200]}]]}
+    features = datasets.Features({"prompt": datasets.Value("string"), "images": [datasets.Image()]})
+    datasets.Dataset.from_dict(rows, features).to_parquet("set/train.parquet")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(datasets.config, "HF_DATASETS_CACHE", Path("cache").absolute())
+        with pytest.raises(UserError, match="row 2, image 1: cannot read it"):
+            train(f"model.path={tiny_vision.folder()}", "data.train=set")
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [
@@ -114,6 +149,8 @@ def test_a_run_trains_on_bytes_paths_and_text_together(train, family, keys):
         ({"images": ["cut.png"]}, "row 2, image 1 .*: cannot read it"),
         ({"images": ["huge.png"]}, "row 2, image 1 .*: it has over 50,000,000 pixels"),
         ({"images": [3]}, "row 2, image 1: this must be bytes or a local path"),
+        ({"images": ["data:image/png;base64,AAAA"]}, "row 2, image 1: this must be bytes or a local path"),
+        ({"images": [], "image": "a.png"}, "row 2: the prompt shows <image>, .* has prompt, images, image"),
         ({"images": ["thin.png"]}, "row 2: the image processor"),
         ({"images": ["a.png", "a.png"]}, "row 2: the row has 2 images, and its prompt shows 1"),
         ({"images": ["a.png"] * 9, "prompt": "<image>" * 9}, "row 2: the prompt has 599 tokens"),

@@ -250,6 +250,16 @@ def test_experts_that_only_one_rank_uses_and_scalars_get_their_gradient(pool, tm
         torch.testing.assert_close(found, expected, **CLOSE)
 
 
+def first_update_with_an_idle_replica(_, path):
+    engine = join(path, shard_size=1, micro_batch_tokens=16)
+    return engine.update(share(make_batch()[:2], idle=1), WEIGHTED)["grad_norm"]
+
+
+def test_replicas_plan_their_memory_together_even_if_one_begins_without_rows(pool):
+    first, second = pool.run(2, first_update_with_an_idle_replica, tiny_models.folder())
+    assert first == second > 0
+
+
 def small_steps(_, path):
     engine = join(path, "bfloat16", lr=1e-6)
     before = whole_state(engine)

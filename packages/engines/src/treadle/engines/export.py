@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import safetensors
 from torch import Tensor
 
-from treadle.engines.models import blocks_of
+from treadle.engines.models import blocks_of, experts_as_published
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -26,7 +26,7 @@ def write_whole(model: PreTrainedModel, masters: Mapping[Tensor, Tensor], path: 
         for parameter, master in masters.items():
             parameter.data = master
         with _saving(model, path):
-            model.save_pretrained(path)
+            _save(model, model.state_dict(), path)
     finally:
         for parameter, data in rounded.items():
             parameter.data = data
@@ -39,17 +39,26 @@ def write_in_parts(model: PreTrainedModel, tensors: Iterable[tuple[str, Tensor]]
     with _saving(model, path):
         for part in _parts(model, tensors):
             size += sum(tensor.nbytes for tensor in part.values())
-            model.save_pretrained(path, state_dict=part, max_shard_size=2**60)
+            _save(model, part, path, max_shard_size=2**60)
             part.clear()
             file = (path / "model.safetensors").rename(path / f"part-{len(files)}")
             with safetensors.safe_open(file, "pt") as opened:
                 files[file] = opened.keys()
+        if len(files) == 1:
+            file.rename(path / "model.safetensors")
+            return
         index: dict[str, str] = {}
         for number, (file, names) in enumerate(files.items(), 1):  # only now, as each save removes such files
             file = file.rename(path / f"model-{number:05}-of-{len(files):05}.safetensors")
             index |= dict.fromkeys(names, file.name)
         text = json.dumps({"metadata": {"total_size": size}, "weight_map": index}, indent=2)
         (path / "model.safetensors.index.json").write_text(text)
+
+
+def _save(model: PreTrainedModel, state: dict[str, Tensor], path: Path, **options: int) -> None:
+    # transformers tells the two forms apart by their shapes, so a square one has to stay as it is.
+    turned = {n: t for n, t in experts_as_published(model, state).items() if t.shape != state[n].shape}
+    model.save_pretrained(path, state_dict=state | turned, save_original_format=not turned, **options)
 
 
 def _parts(model: PreTrainedModel, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:

@@ -124,6 +124,8 @@ class MemoryPlan:
 
     def token_budget(self, prompt: int) -> int:
         """The size of a micro-batch, where `prompt` is the longest prefix that rows may share."""
+        if self._costs and self._recompute is None:
+            self._measured_room()  # all ranks measure together, and one without rows begins no pass
         if self._asked_tokens:
             return min(self._asked_tokens, self._token_limit)
         # Past these sizes the products run no faster. A longer prompt is repeated in fewer passes.

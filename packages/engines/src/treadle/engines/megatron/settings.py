@@ -20,16 +20,21 @@ from treadle.protocol import UserError
 # The starts of Megatron's options for what treadle does in its own way.
 _REPLACED = (
     "account_for_",
+    "apply_rope_fusion",
     "attention_backend",
     "cp_comm_type",
     "moe_aux_",
+    "moe_expert_capacity_factor",
     "moe_grouped_gemm",
     "moe_router_",
     "moe_z_",
     "mtp_",
     "num_layers_in_",
     "recompute_",
+    "rotary_",
+    "softmax_scale",
     "virtual_pipeline_",
+    "window_size",
 )
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 import transformers
+from torch import Tensor
 
 from treadle.engines.models.attention import keep_soft_cap, packs, plug_in_attention
 from treadle.engines.models.device import compute_dtype
@@ -72,6 +74,10 @@ class ModelOptions:
 
 
 def load_config(options: ModelOptions, *, classifier: bool = False) -> PreTrainedConfig:
+    if Path(options.path, "adapter_config.json").exists() and not Path(options.path, "config.json").exists():
+        raise UserError(
+            f"model.path: {options.path} is an adapter. Put it in model.lora_adapter, and its base here."
+        )
     with _reading(options):
         config = transformers.AutoConfig.from_pretrained(
             options.path, trust_remote_code=options.trust_remote_code
@@ -232,3 +238,14 @@ def _reading(options: ModelOptions) -> Iterator[None]:
         raise UserError(
             f"model.path: cannot load {options.path}{with_overrides}: {type(error).__name__}: {error}"
         ) from error
+
+
+def experts_as_published(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Those of `tensors` that Qwen3-VL-MoE's files, and so the servers, hold transposed.
+
+    transformers turns them as it loads, and does not turn them back.
+    """
+    if model.config.model_type != "qwen3_vl_moe":
+        return {}
+    ends = ("experts.gate_up_proj", "experts.down_proj")
+    return {name: tensor.mT.contiguous() for name, tensor in tensors.items() if name.endswith(ends)}

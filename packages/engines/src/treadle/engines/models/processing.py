@@ -26,7 +26,10 @@ class ImageProcessor:
                 f"model.path: cannot load the image processor of {options.path}: {error}"
             ) from error
         if unknown := options.image_options.keys() - plain.to_dict().keys():
-            raise UserError(f"model.image_options.{min(unknown)}: the image processor has no such setting.")
+            raise UserError(
+                f"model.image_options.{min(unknown)}: the image processor has no such setting. "
+                f"Its limits on an image are in `size`, which is {plain.to_dict().get('size')}."
+            )
         self._tiles: Any = None  # it writes other tokens between the tiles of an image
         if config.model_type == "idefics3":
             side = self._images.max_image_size["longest_edge"]

@@ -39,4 +39,5 @@ class Outline:
 
         if type(self._model.config) is not type(self._config):  # the language model of a larger one
             self._model._weight_conversions = get_model_conversion_mapping(self._model, add_legacy=False)
-        return revert_weight_conversion(self._model, dict(tensors))
+        saved = revert_weight_conversion(self._model, dict(tensors))
+        return saved | models.experts_as_published(self._model, saved)

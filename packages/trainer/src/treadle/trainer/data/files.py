@@ -128,4 +128,6 @@ def _hub(source: str, split: str) -> Numbered:
         raise UserError(
             f"data.{split}: {source} has the splits {', '.join(splits)}. Write {name}:{subset}:SPLIT."
         )
-    return enumerate(splits[found[0]], 1)
+    # As Arrow holds them: `datasets` would decode images, whose faults would then name no row.
+    tables = splits[found[0]].with_format("arrow").iter(256)
+    return enumerate((row for table in tables for row in table.to_pylist()), 1)

@@ -1,9 +1,12 @@
 """Finds, checks and decodes the images of a row."""
 
 import io
+import re
 import warnings
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from treadle.engines.models import ImageProcessor
 from treadle.protocol import UserError
@@ -22,11 +25,7 @@ def sources_of(place: str, images: Any, folder: Path) -> tuple[Source, ...]:
     for number, image in enumerate(images if isinstance(images, list) else [images], 1):
         if isinstance(image, dict):  # as `datasets` and verl store them
             image = image.get("bytes") or image.get("path") or image.get("image")
-        if hasattr(image, "getbands"):  # `datasets` has opened it
-            _check_size(f"{place}, image {number}", image)
-            _as_rgb(image).save(file := io.BytesIO(), "PNG", compress_level=1)
-            image = file.getvalue()
-        if isinstance(image, str) and "://" not in (name := image.removeprefix("file://")):
+        if isinstance(image, str) and not re.match(r"data:|\w+://", name := image.removeprefix("file://")):
             image = (folder / name).absolute()
         if not isinstance(image, bytes | Path):
             raise UserError(
@@ -114,6 +113,10 @@ def _as_rgb(image: Any) -> Any:
     import PIL.ImageOps
 
     image = PIL.ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):  # Pillow would clip it at 255
+        image = PIL.Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        raise ValueError("its values have no known range. Save it with 8 or 16 bits a value.")
     if image.has_transparency_data:
         image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

@@ -138,6 +138,11 @@ class PromptMaker:
             raise UserError(f"{place}: the row has videos, and only text and images are supported.")
         if (shows := bool(row.get("images"))) and not self._placeholders:
             raise UserError(f"{place}: the row has images, and treadle gives this model only text.")
+        if self._placeholders and not shows and MARKER in str(value):
+            raise UserError(
+                f"{place}: the prompt shows {MARKER}, and the column 'images' has none; "
+                f"the row has {', '.join(row)}."
+            )
         if isinstance(value, str):
             if not value.strip():
                 raise UserError(f"{place}: {key!r} is empty.")

@@ -196,8 +196,8 @@ def test_steps_with_validation_and_saves_leave_nothing_behind(train, monkeypatch
 
     monkeypatch.setattr(Shelf, "begin", count)
     options = ["data.val=val.jsonl", "run.eval_every=5", "run.save_every=20", "run.prompts_per_step=1"]
-    train(*options, "run.steps=300", "rollout.max_tokens=2", "rollout.n=2")
+    train(*options, "run.steps=300", "rollout.max_tokens=2", "rollout.n=2", "reward.workers=1")
     objects, memory, descriptors = (after - before for before, after in zip(*counts, strict=True))
     assert objects < 50
     assert memory < 2**23
-    assert descriptors <= 3  # a reward worker may start late
+    assert descriptors <= 0

@@ -19,7 +19,11 @@ class Sampler(Protocol):
         """
 
     async def inlet(self, *, near: bool) -> Transport:
-        """The way by which the next `load` takes its weights. `near` says that this process sends them."""
+        """The way by which the next `load` takes its weights. Generation may wait for that `load`.
+
+        Args:
+            near: whether this process sends them.
+        """
 
     async def load(self, weights: Weights, version: int) -> None:
         """Takes new weights and forgets what the old ones computed. Running requests go on."""

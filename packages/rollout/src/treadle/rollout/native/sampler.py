@@ -94,6 +94,7 @@ class NativeSampler:
         self._jobs: dict[str, tuple[Job, asyncio.Future[Completion]]] = {}  # oldest first
         self._driver: asyncio.Task[None] | None = None
         self._turn = asyncio.Lock()  # held for a step or a change of weights
+        self._lent: SameProcess | None = None  # given out by `inlet`, with the turn
         self._asleep = False
         self._stale = False  # the next step starts from an empty cache
 
@@ -116,16 +117,25 @@ class NativeSampler:
 
     async def inlet(self, *, near: bool) -> Transport:
         if near:
-            return SameProcess(self._write)
+            # The sender then writes the weights itself, so no step may run from now until `load` has ended.
+            if self._lent is None:
+                await self._turn.acquire()
+            self._lent = SameProcess(self._write)
+            return self._lent
         self._meeting = self._meeting or listening_store(self._host)
         return Broadcast(self._host, self._meeting.port, self._device.type)
 
     async def load(self, weights: Weights, version: int) -> None:
-        check_shapes(self._store.shapes, weights)
-        async with self._turn:
+        if self._lent is None:
+            await self._turn.acquire()
+        self._lent = None
+        try:
+            check_shapes(self._store.shapes, weights)
             async for bucket in weights.transport.receive():
                 await on_compute_thread(self._write, bucket)
             self._version = version
+        finally:
+            self._turn.release()
 
     async def sleep(self) -> None:
         async with self._turn:

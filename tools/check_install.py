@@ -21,7 +21,7 @@ ROOT = Path(__file__).absolute().parents[1]
 BUILDS = {"_avx2", "_avx512"} if platform.machine() == "x86_64" else {"_portable"}
 
 INSPECT = """
-import importlib, json, pathlib, treadle
+import importlib, json, pathlib, sys, treadle
 from treadle.kernels.native import extension
 
 (root,) = map(pathlib.Path, treadle.__path__)
@@ -30,7 +30,7 @@ for path in root.rglob("*.py"):
     try:
         importlib.import_module(name.removesuffix(".__init__"))
     except ModuleNotFoundError as error:
-        if error.name != "triton":  # It comes only with torch's CUDA build.
+        if error.name not in sys.argv[1:]:
             raise
 maps = pathlib.Path("/proc/self/maps").read_text().split() if extension() else []
 print(json.dumps({
@@ -85,14 +85,16 @@ def venv(tmp_path: Path) -> Iterator[Path]:
     shutil.rmtree(tmp_path / "venv")  # pytest would keep it, and it is large.
 
 
-@pytest.mark.parametrize("source", [".", "git+file://{}"], ids=["folder", "git"])
+@pytest.mark.parametrize("source", [".[ray]", "git+file://{}"], ids=["folder", "git"])
 def test_pip_installs_a_command_that_trains(source: str, checkout: Path, venv: Path, tmp_path: Path) -> None:
     constraints = tmp_path / "constraints.txt"
     constraints.write_text(f"torch=={importlib.metadata.version('torch')}\n")
     run(venv / "bin/pip", "install", "--no-compile", "-c", constraints, source.format(checkout), cwd=checkout)
     shutil.rmtree(checkout)
 
-    installed = json.loads(run(venv / "bin/python", "-c", INSPECT, cwd=tmp_path))
+    # Triton comes only with torch's CUDA build, and the others are extras.
+    absent = ["triton", "megatron", *["ray"] * ("[ray]" not in source)]
+    installed = json.loads(run(venv / "bin/python", "-c", INSPECT, *absent, cwd=tmp_path))
     assert Path(installed["root"]).is_relative_to(venv)
     assert set(installed["builds"]) == BUILDS
     assert len(installed["openmp"]) == 1, "The extension must load, and share torch's thread pool."

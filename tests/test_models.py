@@ -36,7 +36,6 @@ def test_a_mixture_of_experts_trains_on_the_samplers_routes(train):
     [
         (["rollout.router_replay=true"], "rollout.router_replay: .* no experts"),
         (["actor.router_aux_coef=0.1"], "actor.router_aux_coef: .* no experts"),
-        (["rollout.router_replay=true", "rollout.backend=vllm"], "vllm gives treadle no routes"),
         ([f"model.path={tiny_models.adapter()}"], "is an adapter. Put it in model.lora_adapter"),
         (["model.quantize=nf4"], "model.quantize: this has no effect without"),
         (["model.lora_rank=2", "actor.offload_model=true"], "actor.offload_model: with LoRA"),

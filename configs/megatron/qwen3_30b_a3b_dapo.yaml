@@ -7,6 +7,7 @@ data:
 reward: {function: math_verify}
 rollout:
   backend: vllm
+  router_replay: true
   tensor_parallel: 4
   n: 16
   max_tokens: 20480

@@ -9,6 +9,7 @@ data:
 reward: {function: math_verify}
 rollout:
   backend: vllm
+  router_replay: true
   tensor_parallel: 4
   n: 5
   max_tokens: 2048

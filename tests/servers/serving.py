@@ -11,7 +11,7 @@ import tiny_models
 import torch
 
 from treadle.engines.models import ModelOptions
-from treadle.protocol import Weights
+from treadle.protocol import Request, Sampling, Weights
 from treadle.rollout import SamplerOptions, open_sampler
 
 CONTEXT = 2048
@@ -45,6 +45,15 @@ def plain_logp(model, request, completion):
 def assert_from(model, request, completion, part=slice(None)):
     expected = plain_logp(model, request, completion)[range(len(completion.tokens)), completion.tokens]
     torch.testing.assert_close(torch.tensor(completion.logp)[part], expected[part], rtol=0, atol=2e-4)
+
+
+async def under_way(served, requests):
+    """Starts them, and waits for a later request to write some tokens, by when they have too."""
+    tasks = [asyncio.create_task(served.sampler.generate(request)) for request in requests]
+    for _ in range(2):
+        await asyncio.sleep(0)
+        await served.sampler.generate(Request([9], Sampling(max_tokens=6, top_k=5)))
+    return tasks
 
 
 def listening():
@@ -88,12 +97,17 @@ class Served:
 
 
 @contextlib.contextmanager
-def serve(logs, family="llama", **options):
+def serve(logs, family="llama", routes=False, **options):
     model = ModelOptions(
         path=tiny_models.folder(family), dtype="float32", overrides={"max_position_embeddings": CONTEXT}
     )
     opening = open_sampler(
-        model, SamplerOptions(**options), longest=CONTEXT, device=torch.device("cpu"), logs=logs
+        model,
+        SamplerOptions(**options),
+        longest=CONTEXT,
+        device=torch.device("cpu"),
+        logs=logs,
+        routes=routes,
     )
     with asyncio.Runner() as runner:
         stack = contextlib.AsyncExitStack()

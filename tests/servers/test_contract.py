@@ -9,7 +9,7 @@ import urllib.request
 
 import pytest
 import tiny_models
-from serving import CONTEXT, ENDS, assert_from, listening, plain_logp, serve, started, weights
+from serving import CONTEXT, ENDS, assert_from, listening, plain_logp, serve, started, under_way, weights
 
 from treadle.protocol import Request, SamplerLost, Sampling, UserError
 
@@ -50,15 +50,6 @@ def requests(count, **sampling):
         Request(prompt(4 + 20 * (i % 3), i % 3), Sampling(**{"max_tokens": 12} | sampling), i)
         for i in range(count)
     ]
-
-
-async def under_way(served, requests):
-    """Starts them, and waits for a later request to write some tokens, by when they have too."""
-    tasks = [asyncio.create_task(served.sampler.generate(request)) for request in requests]
-    for _ in range(2):
-        await asyncio.sleep(0)
-        await served.sampler.generate(Request([9], Sampling(max_tokens=6, top_k=5)))
-    return tasks
 
 
 def test_it_starts_with_the_weights_of_the_folder(served):

@@ -4,19 +4,23 @@ It writes token 5 until it is aborted, or at once if few are asked for.
 """
 
 import asyncio
+import base64
+import io
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 from aiohttp import web
 
 
 class Pretence:
-    def __init__(self, key=None, version="0.33.0", raw=False, copies=1):
+    def __init__(self, key=None, version="0.33.0", raw=False, copies=1, routes=None):
         self.key, self.version, self.raw, self.copies = key, version, raw, copies
         self.running, self.asked, self.resets, self.orders = {}, [], [], []
+        self.routes = routes  # of every token, [layers, k]. Like SGLang at times, it has none after an abort.
         self.busy = 0  # resets to refuse
         self.missed = 0  # aborts to miss
         self.heeds_names = True
@@ -58,7 +62,12 @@ class Pretence:
             del self.running[name]
             count, reason = 2, "abort"
         logp = -1 - (0 if self.raw else settings["temperature"])
+        file = io.BytesIO()
+        if self.routes and reason != "abort":
+            rows = len(body["token_ids"]) + count - 1 - settings["routed_experts_prompt_start"]
+            np.save(file, np.array([self.routes] * rows, np.uint8))
         return {
+            "routed_experts": base64.b64encode(file.getvalue()).decode() or None,
             "token_ids": [5] * count,
             "logprobs": {"content": [{"logprob": logp}] * count},
             "finish_reason": reason,

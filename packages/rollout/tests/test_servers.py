@@ -32,9 +32,10 @@ def run(work):
     return asyncio.run(asyncio.wait_for(work, 120))
 
 
-def opened(logs=Path(), **options):
-    model, options = ModelOptions(path=tiny_models.folder()), SamplerOptions(**{"backend": "vllm"} | options)
-    return open_sampler(model, options, longest=128, device=torch.device("cpu"), logs=logs)
+def opened(logs=Path(), routes=False, **options):
+    model = ModelOptions(path=tiny_models.folder("glm4_moe") if routes else tiny_models.folder())
+    options = SamplerOptions(**{"backend": "vllm"} | options)
+    return open_sampler(model, options, longest=128, device=torch.device("cpu"), logs=logs, routes=routes)
 
 
 async def only_open(*args, **options):
@@ -199,6 +200,35 @@ def test_a_running_server_that_will_not_do_is_refused(pretence, message):
 
     with pytest.raises(UserError, match=f"rollout.urls: .*{message}"):
         run(main())
+
+
+@pytest.mark.parametrize(
+    ("routes", "message"),
+    [(None, "--enable-return-routed-experts"), ([[0, 1]], "do not fit"), ([[0, 0]] * 3, "do not report")],
+)
+def test_a_server_without_true_routes_is_refused_at_the_start(routes, message):
+    async def main():
+        async with serving(pretend_vllm.Pretence(routes=routes)) as urls:
+            await only_open(urls=urls, routes=True)
+
+    with pytest.raises(UserError, match=f"rollout.router_replay: .*{message}"):
+        run(main())
+
+
+def test_routes_leave_out_dense_layers_and_tokens_that_lack_them_are_not_kept():
+    pretence = pretend_vllm.Pretence(routes=[[0, 0], [3, 1], [0, 2]])
+    short, long = (Request([5, 6], Sampling(max_tokens=count, router_replay=True)) for count in (3, 100))
+
+    async def main():
+        async with serving(pretence) as urls, opened(urls=urls, routes=True) as sampler:
+            running = asyncio.create_task(sampler.generate(long))
+            await until(lambda: pretence.running)
+            await sampler.abort()
+            return await sampler.generate(short), await running
+
+    whole, aborted = run(main())
+    assert whole.routes.tolist() == [[[3, 1], [0, 2]]] * 4
+    assert aborted.tokens == []
 
 
 def test_a_later_version_is_reported_and_a_key_is_sent_but_never_shown(monkeypatch, caplog):

@@ -1,8 +1,12 @@
 """vLLM's CPU worker, with torch in place of the compiled operators that its CUDA wheel lacks."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from vllm import _custom_ops as ops
+from vllm.distributed.aux_output_connector.worker import get_aux_output_connector
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.v1.sample.ops.topk_topp_sampler import TopKTopPSampler
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -51,4 +55,33 @@ TopKTopPSampler.forward_cpu = TopKTopPSampler.forward_native
 
 
 class Worker(CPUWorker):
-    pass
+    """It calls vLLM's keeper of routes as the second model runner does, which needs Triton."""
+
+    keeper = None
+
+    def initialize_from_config(self, kv_cache_config):
+        super().initialize_from_config(kv_cache_config)
+        if self.vllm_config.aux_output_config.enabled:
+            self.keeper = get_aux_output_connector(self.get_model(), self.vllm_config, kv_cache_config)
+
+    def execute_model(self, scheduler_output):
+        if self.keeper:
+            self.keeper.begin_step(scheduler_output.aux_output_connector_metadata)
+        return super().execute_model(scheduler_output)
+
+    def sample_tokens(self, grammar_output):
+        output = super().sample_tokens(grammar_output)
+        if not self.keeper:
+            return output
+        batch = SimpleNamespace(
+            req_ids=output.req_ids,
+            query_start_loc_np=self.model_runner.query_start_loc.np,
+            num_computed_tokens_np=self.model_runner.input_batch.num_computed_tokens_cpu[
+                : len(output.req_ids)
+            ],
+        )
+        if pending := self.keeper.prepare_output(batch):
+            sampled = np.array([*map(len, output.sampled_token_ids)])
+            pending.enqueue_cpu_copy(sampled, np.zeros_like(sampled))
+            output.aux_output_connector_output = pending.process_output()
+        return output

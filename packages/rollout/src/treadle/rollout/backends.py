@@ -133,6 +133,7 @@ async def open_sampler(
     logs: Path,
     devices: Sequence[str] | None = None,
     host: str = "127.0.0.1",
+    routes: bool = False,
 ) -> AsyncIterator[Sampler]:
     """A sampler with the weights of `model`.
 
@@ -141,6 +142,7 @@ async def open_sampler(
         logs: a local folder for what servers print. It may not exist yet.
         devices: the ids of the accelerators to use; None for those that this process sees.
         host: this machine's address, as engines on other machines reach it.
+        routes: whether requests may ask for `router_replay`, which a server must know when it starts.
     """
     if options.backend == "native":
         yield await on_compute_thread(
@@ -150,6 +152,6 @@ async def open_sampler(
     from treadle.rollout.servers import open_servers  # the native sampler does without its HTTP client
 
     async with open_servers(
-        model, options, longest=longest, device=device, logs=logs, devices=devices, host=host
+        model, options, longest=longest, device=device, logs=logs, devices=devices, host=host, routes=routes
     ) as sampler:
         yield sampler

@@ -36,8 +36,12 @@ class Job:
     def note_routes(self, routes: np.ndarray) -> None:
         """Takes the experts of the last tokens. One that is computed again keeps those that it first had."""
         if new := len(self.tokens) - self.routed:
-            self._routes.append(routes[-new:].copy())
-            self.routed += new
+            self.extend_routes(routes[-new:].copy())
+
+    def extend_routes(self, routes: np.ndarray) -> None:
+        """Takes the experts of the tokens that follow the first `routed`."""
+        self._routes.append(routes)
+        self.routed += len(routes)
 
     def stop_reason(self, stop_ids: frozenset[int], decode: Callable[[list[int]], str]) -> StopReason | None:
         """Why the last token ends the job, if it does."""

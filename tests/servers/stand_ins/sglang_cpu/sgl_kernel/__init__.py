@@ -2,10 +2,12 @@
 
 import importlib.machinery
 import sys
+import types
 
 import torch
 
 torch.cuda.synchronize = lambda device=None: None  # SGLang calls it when it sleeps, on any device
+torch.cuda.cudart = lambda: types.SimpleNamespace(cudaHostRegister=lambda *_: 0)  # pins its table of routes
 
 
 def __getattr__(name):

@@ -21,7 +21,7 @@ from treadle.engines.models.loading import (
 from treadle.engines.models.lora import Adapter
 from treadle.engines.models.probing import agree, probe_tokens
 from treadle.engines.models.processing import ImageProcessor
-from treadle.engines.models.routing import Routed, Routers, has_experts, routers_of
+from treadle.engines.models.routing import Routed, Routers, has_experts, routed_layers, routers_of
 from treadle.engines.models.vision import Pictures, grid_positions, mark_images, takes_images, tower_of
 
 __all__ = [
@@ -58,6 +58,7 @@ __all__ = [
     "probe_tokens",
     "read_model",
     "read_placed",
+    "routed_layers",
     "routers_of",
     "share_host",
     "single_row",

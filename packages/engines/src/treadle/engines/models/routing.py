@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import logging
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -101,9 +102,18 @@ def has_experts(config: PreTrainedConfig) -> bool:
     return any(getattr(config.get_text_config(), name, None) for name in _EXPERT_COUNTS)
 
 
+def routed_layers(model: PreTrainedModel) -> list[int]:
+    """The numbers of the layers that have a router."""
+    return [int(number) for name in _named_routers(model) for number in re.findall(r"layers\.(\d+)\.", name)]
+
+
+def _named_routers(model: PreTrainedModel) -> dict[str, nn.Module]:
+    return {name: part for name, part in model.named_modules() if type(part).__name__.endswith("Router")}
+
+
 def take_over_routers(model: PreTrainedModel) -> None:
     """Gives `model` its `Routers`, if it has routers of the usual form."""
-    routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
+    routers = list(_named_routers(model).values())
     try:
         model.treadle_routers = Routers(model, routers) if routers else None
     except Exception as error:  # models fail in every way on inputs that they were not written for

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+import numpy as np
+
 from treadle.protocol import Image, Sampling
 from treadle.rollout.backends import SamplerOptions
 from treadle.rollout.servers.client import Client
@@ -22,6 +24,7 @@ class Launch:
     frees_memory: bool  # when it sleeps
     scratch: Path
     device_type: str
+    routes: bool
 
 
 class Command(NamedTuple):
@@ -42,6 +45,7 @@ class Segment(NamedTuple):
     tokens: list[int]
     logp: list[float]
     interrupted: bool
+    routes: np.ndarray | None  # in the order of [tokens, layers, k], with a place for dense layers too
 
 
 class Adapter(Protocol):
@@ -69,8 +73,12 @@ class Adapter(Protocol):
         seed: int,
         stop_ids: list[int],
         images: Sequence[Image] = (),
+        routed: int = 0,
     ) -> Segment:
-        """At most `new` more tokens. Every setting is sent, since a default may come from the model."""
+        """At most `new` more tokens. Every setting is sent, since a default may come from the model.
+
+        With `router_replay`, the routes leave out the first `routed` tokens, and the last new one.
+        """
 
     async def abort(self, names: Collection[str] | None) -> None:
         """Asks for the named requests, or all, to end. One that has not yet arrived is missed."""

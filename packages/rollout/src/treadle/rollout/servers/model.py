@@ -4,10 +4,12 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import transformers
 from torch import Tensor
 
 from treadle.engines import models
+from treadle.protocol import UserError
 
 
 class Outline:
@@ -22,6 +24,7 @@ class Outline:
         self.context = models.context_length(self._config)
         self.vocabulary: int = self._model.get_input_embeddings().weight.shape[0]
         self.shapes = {name: tuple(value.shape) for name, value in self._model.named_parameters()}
+        self._routed_layers = models.routed_layers(self._model)
 
     @property
     def overrides(self) -> dict[str, Any]:
@@ -31,6 +34,22 @@ class Outline:
             name: value.to_dict() if isinstance(value, transformers.PreTrainedConfig) else value
             for name, value in values.items()
         }
+
+    def routes(self, given: np.ndarray | None, tokens: int) -> np.ndarray:
+        """`[tokens, layers with a router, k]`, from a segment's."""
+        if given is None:
+            raise UserError(
+                "rollout.router_replay: the server gives no routes. "
+                "Start it with --enable-return-routed-experts."
+            )
+        config = self._config.get_text_config()
+        shape = (tokens, config.num_hidden_layers, getattr(config, "num_experts_per_tok", 0))
+        if not self._routed_layers or given.size != np.prod(shape):
+            raise UserError(
+                f"rollout.router_replay: the server's routes do not fit {type(self._model).__name__}. "
+                "Set rollout.backend=native."
+            )
+        return given.reshape(shape)[:, self._routed_layers].astype(np.int16)
 
     def as_saved(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """In the form of a checkpoint, which servers read. In memory, transformers fuses experts, for one."""

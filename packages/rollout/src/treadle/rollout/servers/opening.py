@@ -15,6 +15,7 @@ import urllib.parse
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from treadle.engines import models
@@ -48,6 +49,7 @@ async def open_servers(
     logs: Path,
     devices: Sequence[str] | None,
     host: str,
+    routes: bool,
 ) -> AsyncIterator[SamplerPool]:
     """`open_sampler` for vLLM and SGLang."""
     kind, outline = _ADAPTERS[options.backend], await on_compute_thread(Outline, model)
@@ -66,7 +68,9 @@ async def open_servers(
             for variables in _placements(options, device, devices, host):
                 process = ServerProcess(kind.package, logs)
                 stack.push_async_callback(process.stop)
-                launch = Launch(outline, options, dtype, longest, frees_memory, process.scratch, device.type)
+                launch = Launch(
+                    outline, options, dtype, longest, frees_memory, process.scratch, device.type, routes
+                )
                 _start(kind, process, python, launch, variables | given)
                 servers.append((Client(f"http://127.0.0.1:{process.port}"), process))
         for client, _ in servers:
@@ -75,7 +79,7 @@ async def open_servers(
         deadline = time.monotonic() + options.start_timeout
         adapters = [kind(client) for client, _ in servers]
         capacities = [
-            await _connect(adapter, *server, options, outline, deadline)
+            await _connect(adapter, *server, options, outline, deadline, routes)
             for adapter, server in zip(adapters, servers, strict=True)
         ]
         if options.external and options.transport != "disk" and _is_loopback(host):
@@ -171,6 +175,7 @@ async def _connect(
     options: SamplerOptions,
     model: Outline,
     deadline: float,
+    routes: bool,
 ) -> Capacity:
     where = f"rollout.backend: {adapter.package}" if process else f"rollout.urls: {client.url}"
     try:
@@ -184,6 +189,8 @@ async def _connect(
             _check_version(type(adapter), await adapter.version(), where)
             capacity = await adapter.set_up(plugin=options.transport != "disk")
             await _check_log_probs(adapter, model.vocabulary, where)
+            if routes:
+                await _check_routes(adapter, model)
     except (SamplerLost, TimeoutError) as error:
         log = f"\n{process.end_of_log()}" if process else ""
         raise UserError(f"{where} did not start. {str(error) or 'It does not generate.'}{log}") from None
@@ -206,6 +213,17 @@ async def _check_log_probs(adapter: Adapter, vocabulary: int, where: str) -> Non
         raise UserError(
             f"{where} does not take log-probs after temperature and before top-k, as training does. "
             "Start it with the flags that docs/servers.md lists."
+        )
+
+
+async def _check_routes(adapter: Adapter, model: Outline) -> None:
+    """SGLang gives zeros where a kernel chooses the experts by itself. A router never takes one twice."""
+    segment = await adapter.generate(os.urandom(16).hex(), [0], 1, Sampling(router_replay=True), 0, [])
+    chosen = np.sort(model.routes(segment.routes, 1))
+    if math.isfinite(segment.logp[0]) and not np.diff(chosen).all():
+        raise UserError(
+            f"rollout.router_replay: the kernels that {adapter.package} uses for these experts do not report "
+            "their routes. Start it with others, such as SGLang's --moe-runner-backend triton."
         )
 
 

@@ -56,8 +56,6 @@ class ServerSampler:
     async def generate(self, request: Request) -> Completion:
         if not all(image.png for image in request.images):
             raise ValueError("a server needs each image's `png`")
-        if request.sampling.router_replay:
-            raise UserError(f"{self._adapter.package} gives treadle no routes. Use the native sampler.")
         job = new_job(request, self._calls, self._model.vocabulary, self._model.context)
         if job.limit > self._capacity.tokens:
             raise UserError(
@@ -151,15 +149,21 @@ class ServerSampler:
         job, version = call.job, self._version
         # SGLang aborts by prefix, so all names are equally long. Each segment has a seed of its own.
         name, seed = uuid.uuid4().hex, job.random.getrandbits(63)
+        new = job.limit - len(job.tokens)
         self._flights[call] = (name, asyncio.Future())
         try:
             segment = await self._adapter.generate(
-                name, job.tokens, job.limit - len(job.tokens), job.sampling, seed, self._stop_ids, job.images
+                name, job.tokens, new, job.sampling, seed, self._stop_ids, job.images, job.routed
             )
         except Refused as refusal:
             raise UserError(str(refusal)) from None
         finally:
             self._flights.pop(call)[1].set_result(None)
+        if job.sampling.router_replay and segment.tokens:
+            if segment.interrupted and segment.routes is None:
+                return None  # SGLang forgets those of a request that waits for memory, so it is drawn again
+            unrouted = len(job.tokens) + len(segment.tokens) - 1 - job.routed
+            job.extend_routes(self._model.routes(segment.routes, unrouted))
         for token, logp in zip(segment.tokens, segment.logp, strict=True):
             if not math.isfinite(logp):
                 raise FloatingPointError("the model's logits are not finite")

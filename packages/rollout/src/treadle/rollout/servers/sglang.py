@@ -9,6 +9,7 @@ import pickle
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from treadle.protocol import Image, Sampling, UserError
@@ -52,6 +53,7 @@ class Sglang(Adapter):
             "mem-fraction-static": options.memory_share,
             "enable-memory-saver": launch.frees_memory,
             "enable-weights-cpu-backup": launch.frees_memory,
+            **({"enable-return-routed-experts": True} if launch.routes else {}),
             "custom-weight-loader": _LOADER,
             "speculative-algorithm": None,
             **dict.fromkeys(["model", "tp-size", "ep-size", "dp-size", "data-parallel-size"]),
@@ -94,6 +96,7 @@ class Sglang(Adapter):
         seed: int,
         stop_ids: list[int],
         images: Sequence[Image] = (),
+        routed: int = 0,
     ) -> Segment:
         settings = {
             "max_new_tokens": new,
@@ -110,6 +113,8 @@ class Sglang(Adapter):
         if sampling.top_k == 1:  # SGLang would call this greedy, and leave temperature out of the log-prob
             settings |= {"top_k": 2, "top_p": 1e-6}
         body = {"rid": name, "input_ids": tokens, "sampling_params": settings, "return_logprob": True}
+        if sampling.router_replay:
+            body |= {"return_routed_experts": True, "routed_experts_start_len": routed}
         if images:
             body |= {"input_ids": collapsed(tokens, images), "image_data": [*map(as_url, images)]}
         meta = (await self._client.post("/generate", body))["meta_info"]
@@ -118,7 +123,9 @@ class Sglang(Adapter):
             check_expanded("SGLang", tokens, meta["prompt_tokens"])
         interrupted = meta["finish_reason"]["type"] == "abort"
         logp = [math.nan if entry[0] is None else entry[0] for entry in entries]
-        return Segment([entry[1] for entry in entries], logp, interrupted)
+        encoded = meta.get("routed_experts")
+        routes = np.frombuffer(base64.b64decode(encoded), np.int32) if encoded else None
+        return Segment([entry[1] for entry in entries], logp, interrupted, routes)
 
     async def abort(self, names: Collection[str] | None) -> None:
         bodies = [{"abort_all": True}] if names is None else [{"rid": name} for name in names]

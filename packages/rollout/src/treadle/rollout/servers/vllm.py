@@ -1,9 +1,13 @@
 """The adapter for vLLM."""
 
+import base64
+import io
 import math
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from treadle.protocol import Image, SamplerLost, Sampling, UserError
 from treadle.rollout.servers.adapter import Adapter, Capacity, Command, Launch, Segment
@@ -44,6 +48,7 @@ class Vllm(Adapter):
             "enable-expert-parallel": options.expert_parallel > 1,
             "gpu-memory-utilization": options.memory_share,
             "enable-sleep-mode": launch.frees_memory,
+            **({"enable-return-routed-experts": True} if launch.routes else {}),
             "enable-scale-out": True,
             "logprobs-mode": "processed_logprobs",
             "worker-extension-cls": "treadle_plugin.VllmWorker",
@@ -91,6 +96,7 @@ class Vllm(Adapter):
         seed: int,
         stop_ids: list[int],
         images: Sequence[Image] = (),
+        routed: int = 0,
     ) -> Segment:
         if sampling.temperature and not 0.01 <= sampling.temperature <= 2:
             raise UserError(f"vLLM takes a temperature of 0, or from 0.01 to 2, not {sampling.temperature}.")
@@ -107,6 +113,7 @@ class Vllm(Adapter):
             "stop": sampling.stop,
             "detokenize": bool(sampling.stop),
             "skip_special_tokens": False,
+            "routed_experts_prompt_start": routed,
         }
         body = {"request_id": name, "token_ids": tokens, "sampling_params": settings}
         if images:
@@ -119,7 +126,9 @@ class Vllm(Adapter):
             check_expanded("vLLM", tokens, answer["usage"]["prompt_tokens"])
         logp = [entry["logprob"] for entry in choice["logprobs"]["content"]]
         logp = [math.nan if value == _NOT_FINITE else value for value in logp]
-        return Segment(choice["token_ids"], logp, choice["finish_reason"] == "abort")
+        encoded = sampling.router_replay and choice.get("routed_experts")
+        routes = np.load(io.BytesIO(base64.b64decode(encoded)), allow_pickle=False) if encoded else None
+        return Segment(choice["token_ids"], logp, choice["finish_reason"] == "abort", routes)
 
     async def abort(self, names: Collection[str] | None) -> None:
         ids = names and [f"generate-tokens-{name}" for name in names]

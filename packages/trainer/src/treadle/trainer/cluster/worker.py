@@ -155,6 +155,7 @@ class Worker:
             logs=config.run.dir / "logs",
             devices=devices,
             host=self._host,
+            routes=config.rollout.router_replay,
         )
         self._sampler, self._asleep = await self._open_sampler.enter_async_context(opening), False
 

@@ -175,11 +175,6 @@ class Config:
             raise UserError(
                 "rollout.temperature: greedy responses leave nothing to learn from. Set it above 0."
             )
-        if self.rollout.router_replay and self.rollout.backend != "native":
-            raise UserError(
-                f"rollout.router_replay: {self.rollout.backend} gives treadle no routes. "
-                "Set rollout.backend=native."
-            )
         self._check_cluster()
         if not self.data.val:
             refuse_unused(self, "validation", "without data.val")

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from rank_pool import RankPool
-from test_engine import CPU, WEIGHTED, make_batch
+from test_engine import CPU, PAIRED, WEIGHTED, make_batch, pair_batch, plain_pair_results
 from test_experts import routed_batch
 from test_vision import image_batch, plain_image_results
 from with_megatron import NEEDS_MEGATRON, on_cpu
@@ -177,6 +177,22 @@ def test_replayed_routes_and_the_auxiliary_loss_are_as_on_fsdp(pool, tmp_path, l
     assert_trains_as_fsdp(
         pool, tmp_path, path, 4, layout, replay=replay, router_aux_coef=5, model={"overrides": overrides}
     )
+
+
+def update_pairs(_, path, layout, folder):
+    engine = make(path, layout)
+    found = engine.evaluate(pair_batch(), PAIRED), engine.update(pair_batch(), PAIRED)
+    engine.save(folder)
+    return found
+
+
+@pytest.mark.parametrize("layout", [TP | PP, PP | CP], ids=str)
+def test_pairs_stay_whole(pool, tmp_path, layout):
+    loss, expected = plain_pair_results(path := tiny_models.folder())
+    for before, metrics in pool.run(4, update_pairs, path, layout | SMALL, tmp_path):
+        assert before["loss"] == metrics["loss"] == pytest.approx(loss, rel=1e-5)
+    expected = {f"optimizer.{name}.exp_avg": value for name, value in expected.items()}
+    torch.testing.assert_close(gradients(tmp_path), expected, rtol=1e-4, atol=5e-4)
 
 
 def test_a_rank_whose_experts_get_no_token_keeps_in_step(pool, tmp_path):

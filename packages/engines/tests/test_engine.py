@@ -126,6 +126,66 @@ def test_a_shared_prompt_is_computed_once():
     assert seen == [20 + 8 * 2]
 
 
+def paired(given):
+    """It is not linear in a pair's rows, and tells them apart."""
+    assert given["row"].view(-1, 2).tolist() == [[row, row + 1] for row in given["row"][::2].tolist()]
+    assert not (given["row"][::2] % 2).any()
+    sums = given["logp"].sum(1)
+    return (0.1 * sums[::2] - 0.2 * sums[1::2]).square().sum(), {"logp": given["logp"]}
+
+
+PAIRED = Loss(paired, ("logp",), ("row",), unit=2)
+
+
+def pair_batch():
+    """Pairs with one prompt or two, with a row that begins the other, and with one or no row to learn."""
+    batch = make_batch()[[0, 3, 4, 1, 5, 2, 6, 5, 7, 8, 9, 2, 9, 9, 3, 9]]
+    batch["row"] = torch.arange(len(batch))
+    return batch
+
+
+def plain_pair_results(path):
+    batch, model = pair_batch(), tiny_models.plain(path)
+    batch.set_flat("logp", plain_outputs(model, batch, temperature=0.7)[0])
+    loss, _ = paired(batch.as_padded())
+    loss.backward()
+    return loss.item(), {name: parameter.grad for name, parameter in model.named_parameters(prefix="model")}
+
+
+@pytest.mark.parametrize("family", ["llama", "bloom"])
+def test_a_loss_sees_its_units_whole_for_any_micro_batch_or_chunk_size(family, monkeypatch):
+    loss, expected = plain_pair_results(tiny_models.folder(family))
+    for budget, chunk in [(1, 1000), (45, 1000), (None, 20), (None, 3)]:
+        monkeypatch.setattr("treadle.kernels.head.chunk.MAX_CHUNK_TOKENS", chunk)
+        engine = make_engine(family, TrainOptions(grad_clip=None, micro_batch_tokens=budget), temperature=0.7)
+        ours, metrics = gradients(engine, pair_batch(), PAIRED)
+        torch.testing.assert_close(ours, expected, rtol=1e-4, atol=5e-4)
+        assert metrics["loss"] == pytest.approx(loss, rel=1e-5)
+    with pytest.raises(ValueError, match="2 rows at a time, and the batch has 3"):
+        engine.update(pair_batch()[:3], PAIRED)
+
+
+def test_a_pair_s_prompt_is_computed_once_under_any_budget():
+    engine, seen = make_engine(options=TrainOptions(micro_batch_tokens=1)), []
+    embedding = engine.backend.network.model.get_input_embeddings()
+    embedding.register_forward_hook(lambda _, ids, __: seen.append(ids[0].numel()))
+    rows = [[5 + row // 2] * 20 + [20 - row, 7, 8] for row in range(4)]
+    fields = {"tokens": rows, "loss_mask": [[False] * 20 + [True] * 3] * 4}
+    engine.update(DataProto.from_lists(fields, {"row": range(4)}), PAIRED)
+    assert seen == [20 + 2 * 2] * 2
+
+
+@pytest.mark.parametrize("loss", [WEIGHTED, PAIRED])
+def test_evaluate_reports_what_update_does_and_changes_nothing(loss):
+    engine, frozen = make_engine(), make_engine(options=EngineOptions(micro_batch_tokens=20))
+    found = engine.evaluate(pair_batch(), loss)
+    assert frozen.evaluate(pair_batch(), loss) == pytest.approx(found, rel=1e-5)
+    ours, metrics = gradients(engine, pair_batch(), loss)
+    assert len(found) == 2
+    assert found.items() < metrics.items()
+    torch.testing.assert_close(ours, gradients(make_engine(), pair_batch(), loss)[0], rtol=0, atol=0)
+
+
 def test_steps_equal_adamw_with_weight_decay_and_clipping():
     engine = make_engine(options=TrainOptions(lr=1e-2, weight_decay=0.3, grad_clip=0.5, betas=(0.8, 0.9)))
     model = tiny_models.plain(tiny_models.folder())

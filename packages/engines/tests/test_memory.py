@@ -40,7 +40,7 @@ def test_speed_is_given_up_in_order_and_only_as_far_as_needed(monkeypatch):
     def choices(free):
         plan = plan_for(free * GB, monkeypatch)
         budget = plan.token_budget(prompt=512)
-        return budget, plan.begin_pass(budget, rows=4), plan.optimizer_device
+        return budget, plan.begin_pass(budget, units=4), plan.optimizer_device
 
     assert choices(250) == (16384, 0, META)
     budget, recomputed, device = choices(120)
@@ -53,7 +53,7 @@ def test_speed_is_given_up_in_order_and_only_as_far_as_needed(monkeypatch):
 
 def test_a_long_row_recomputes_the_fewest_blocks_that_make_it_fit(monkeypatch):
     plan = plan_for(120 * GB, monkeypatch)
-    count, costs = plan.begin_pass(20_000, rows=1), plan._costs
+    count, costs = plan.begin_pass(20_000, units=1), plan._costs
     assert costs.activations(20_000, count) <= plan._room < costs.activations(20_000, count - 1)
 
 

@@ -18,7 +18,17 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
 from rank_pool import RankPool
-from test_engine import CPU, WEIGHTED, gradients, make_batch, make_engine, plain_outputs
+from test_engine import (
+    CPU,
+    PAIRED,
+    WEIGHTED,
+    gradients,
+    make_batch,
+    make_engine,
+    pair_batch,
+    plain_outputs,
+    plain_pair_results,
+)
 from test_experts import plain_replay, routed_batch
 from test_lora import TIED_HEAD, peft_gradients
 from test_score import plain_scores, save_classifier, texts
@@ -135,6 +145,20 @@ def test_any_layout_gives_the_outputs_and_gradients_of_plain_transformers(
         torch.testing.assert_close(found, expected, **CLOSE)
         assert metrics == results[0][2] == pytest.approx(alone, rel=1e-4)
         torch.testing.assert_close(weights, results[0][4], rtol=0, atol=0)
+
+
+def update_pairs(rank, path, options):
+    engine, batch = join(path, **options), pair_batch()
+    batch = batch if "sequence_parallel" in options else (batch[:4], batch[4:])[rank]
+    return engine.evaluate(batch, PAIRED), engine.update(batch, PAIRED), whole_gradients(engine)
+
+
+@pytest.mark.parametrize("options", [{}, {"sequence_parallel": 2}], ids=str)
+def test_pairs_stay_whole_on_several_ranks(pool, options):
+    loss, expected = plain_pair_results(path := tiny_models.folder())
+    for before, metrics, found in pool.run(2, update_pairs, path, options | {"micro_batch_tokens": 15}):
+        assert before["loss"] == metrics["loss"] == pytest.approx(loss, rel=1e-5)
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=5e-4)
 
 
 def train_save_and_export(_, path, dtype, folder, options):

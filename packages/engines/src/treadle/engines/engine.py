@@ -100,54 +100,28 @@ class Engine:
     @torch.enable_grad()
     def update(self, batch: DataProto, loss: Loss, lr: float | None = None) -> Metrics:
         """One step, by default at the peak rate. Returns `loss`, its metrics, and the optimizer's."""
-        self._check(loss.outputs)
-        optimizer = self.backend.optimizer
+        optimizer, balance = self.backend.optimizer, self.backend.balance
         if optimizer is None or not isinstance(self._options, TrainOptions):
             raise ValueError("this engine has no optimizer: give it TrainOptions")
-        scored = batch.select("tokens", "loss_mask", *loss.fields).where("loss_mask")
-        tokens = sum(self._from_each_share(len(scored.flat("tokens"))))
-        totals: dict[str, Tensor] = {}
-        rows, balance = rows_with_loss(batch, replay=self._replay), self.backend.balance
+        rows = self._rows(batch, loss)
         all_rows = sum(self._from_each_share(len(rows))) if balance else 0
 
-        def evaluate(part: DataProto, outputs: Mapping[str, Tensor]) -> Tensor:
-            for name in loss.outputs:
-                part.set_flat(name, outputs[name])
-            inputs = part.as_padded()
-            mask, (value, metrics) = inputs["mask"], loss.function(inputs)
-            for name, metric in {"loss": value, **metrics}.items():
-                share = metric.detach().where(mask, 0).sum() / tokens if metric.dim() else metric.detach()
-                totals[name] = totals.get(name, 0) + share
-            return value
-
-        def finish(micro: MicroBatch, hidden: Tensor) -> Tensor:
-            part = scored[micro.rows]
-            offsets, part = part.offsets.tolist(), part.to(self.device)
-            if self._head != "logp" or micro.held is not None:  # the loss needs whole rows
-                return evaluate(part, self._outputs(micro, hidden, part, loss.outputs))
-            return head_loss(
-                hidden,
-                self.backend.network.head(self._temperature),
-                part.flat("tokens").long(),
-                lambda start, end, stats: evaluate(part[start:end], _named(stats)),
-                offsets,
-                sum_squares="sum_prob_squared" in loss.outputs,
-            )
-
         def begin() -> None:
-            totals.clear()
             optimizer.discard_gradient()
             if balance:
                 balance.begin(all_rows)
 
         with self._on_device():
             self.place_optimizer()
-            self._run(rows, finish, begin)
+            metrics = self._measure(batch, rows, loss, begin)
             stepped = optimizer.step(self._options.lr if lr is None else lr)
-        metrics: Metrics = {}
-        for share in self._from_each_share({name: float(total) for name, total in totals.items()}):
-            metrics |= {name: metrics.get(name, 0.0) + value for name, value in share.items()}
         return metrics | stepped | (balance.metrics(self._ranks.world) if balance else {})
+
+    @torch.no_grad()
+    def evaluate(self, batch: DataProto, loss: Loss) -> Metrics:
+        """`loss` and its metrics as `update` reports them, with no gradient and no step."""
+        with self._on_device():
+            return self._measure(batch, self._rows(batch, loss), loss)
 
     def place_optimizer(self) -> None:
         """Takes the optimizer's memory now, so that other engines on the device plan around it."""
@@ -186,6 +160,54 @@ class Engine:
     def _check(self, outputs: Iterable[str]) -> None:
         if unknown := set(outputs) - set(_OUTPUTS[self._head]):
             raise ValueError(f"a {self._head} head gives {_OUTPUTS[self._head]}, not {sorted(unknown)}")
+
+    def _rows(self, batch: DataProto, loss: Loss) -> list[Row]:
+        self._check(loss.outputs)
+        if loss.unit < 1 or len(batch) % loss.unit:
+            raise ValueError(f"the loss takes {loss.unit} rows at a time, and the batch has {len(batch)}")
+        return rows_with_loss(batch, replay=self._replay)
+
+    def _measure(
+        self, batch: DataProto, rows: list[Row], loss: Loss, begin: Callable[[], None] = lambda: None
+    ) -> Metrics:
+        """The loss and its metrics over all ranks. Where gradients are enabled, it also adds them up."""
+        scored, unit = batch.select("tokens", "loss_mask", *loss.fields).where("loss_mask"), loss.unit
+        tokens = sum(self._from_each_share(len(scored.flat("tokens"))))
+        totals: dict[str, Tensor] = {}
+
+        def call(part: DataProto, outputs: Mapping[str, Tensor]) -> Tensor:
+            for name in loss.outputs:
+                part.set_flat(name, outputs[name])
+            inputs = part.as_padded()
+            mask, (value, metrics) = inputs["mask"], loss.function(inputs)
+            for name, metric in {"loss": value, **metrics}.items():
+                share = metric.detach().where(mask, 0).sum() / tokens if metric.dim() else metric.detach()
+                totals[name] = totals.get(name, 0) + share
+            return value
+
+        def finish(micro: MicroBatch, hidden: Tensor) -> Tensor:
+            part = scored[micro.whole_rows()]
+            offsets, part = part.offsets.tolist(), part.to(self.device)
+            if self._head != "logp" or micro.held is not None:  # the loss needs whole rows
+                return call(part, self._outputs(micro, hidden, part, loss.outputs))
+            return head_loss(
+                hidden,
+                self.backend.network.head(self._temperature),
+                part.flat("tokens").long(),
+                lambda start, end, stats: call(part[start * unit : end * unit], _named(stats)),
+                offsets[::unit],
+                sum_squares="sum_prob_squared" in loss.outputs,
+            )
+
+        def begin_afresh() -> None:
+            totals.clear()
+            begin()
+
+        self._run(rows, finish, begin_afresh, unit)
+        metrics: Metrics = {}
+        for share in self._from_each_share({name: float(total) for name, total in totals.items()}):
+            metrics |= {name: metrics.get(name, 0.0) + value for name, value in share.items()}
+        return metrics
 
     def _score(self, batch: DataProto) -> DataProto:
         classifier = self.backend.network
@@ -226,7 +248,9 @@ class Engine:
         finally:
             self.to(torch.device("cpu"), model=self._options.offload_model, optimizer=False)
 
-    def _run(self, rows: list[Row], finish: Finish, begin: Callable[[], None] = lambda: None) -> None:
+    def _run(
+        self, rows: list[Row], finish: Finish, begin: Callable[[], None] = lambda: None, unit: int = 1
+    ) -> None:
         """Passes all the rows through the model. Out of memory, it begins again on a smaller plan."""
         memory, slices = self.backend.memory, self._options.slices
         prompt = max((int(row.sources[0]) for row in rows), default=0) if self.backend.packs else 0
@@ -235,7 +259,7 @@ class Engine:
         while True:
             begin()
             budget = 1 if alone else slices * memory.token_budget(prompt // slices)
-            if (reason := self.backend.run(lay_out(rows, budget, self.device), finish)) is None:
+            if (reason := self.backend.run(lay_out(rows, budget, self.device, unit), finish)) is None:
                 return
             if not memory.shrink():
                 raise UserError(

@@ -153,7 +153,8 @@ class FsdpBackend(Backend):
         return (queue.popleft() for _ in range(len(queue)))  # each keeps its attention's plans until freed
 
     def _begin_pass(self, micro: MicroBatch, *, again: bool = False) -> None:
-        self._recomputation.count = self.memory.begin_pass(micro.inputs["input_ids"].numel(), len(micro.rows))
+        tokens = micro.inputs["input_ids"].numel()
+        self._recomputation.count = self.memory.begin_pass(tokens, len(micro.units()))
         self._lockstep.begin_pass(again=again)
 
     def _pass(self, micro: MicroBatch, finish: Finish) -> None:

@@ -112,7 +112,7 @@ class MemoryPlan:
         self.optimizer_device: torch.device | None = None
         self._room: float | None = None
         self._token_limit = sys.maxsize  # lowered when memory runs out
-        self.last_pass = (0, 0, 0)  # its tokens, rows and recomputed blocks
+        self.last_pass = (0, 0, 0)  # its tokens, units and recomputed blocks
 
     def place_optimizer(self) -> None:
         """Engines that share a device all do this before any of them computes."""
@@ -136,12 +136,12 @@ class MemoryPlan:
             budget = min(budget, max(self._costs.most_tokens(self._measured_room()), floor))
         return min(budget, self._token_limit)
 
-    def begin_pass(self, tokens: int, rows: int) -> int:
+    def begin_pass(self, tokens: int, units: int) -> int:
         """How many blocks to recompute."""
         count = 0
         if self._costs and self._recompute is not False:
             count = self._costs.recomputed(0 if self._recompute else self._measured_room(), tokens)
-        self.last_pass = (tokens, rows, count)
+        self.last_pass = (tokens, units, count)
         return count
 
     def spare_host_memory(self) -> float:
@@ -151,8 +151,8 @@ class MemoryPlan:
 
     def shrink(self) -> bool:
         """Plans for less memory than the last pass ran out of. False if there is no way left."""
-        tokens, rows, recomputed = self.last_pass
-        if rows > 1:
+        tokens, units, recomputed = self.last_pass
+        if units > 1:
             self._token_limit = tokens // 2
         elif self._costs and self._recompute is None and recomputed < self._costs.blocks:
             self._room = self._costs.activations(tokens, recomputed) / 2

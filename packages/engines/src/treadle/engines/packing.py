@@ -1,5 +1,6 @@
 """Lays a batch out as the model's inputs, in micro-batches. The shift by one happens here."""
 
+import bisect
 import dataclasses
 import functools
 import itertools
@@ -24,6 +25,14 @@ class MicroBatch:
     held: Tensor | None = None  # where ranks split a pass: which of those tokens `sources` has
     lengths: tuple[int, ...] = ()  # how many of those tokens each row has
     routes: Tensor | None = None  # [flat input positions, layers, k]: the experts to replay
+    unit: int = 1  # so many consecutive rows of the batch stay together
+
+    def units(self) -> list[int]:
+        return list(dict.fromkeys(row // self.unit for row in self.rows))
+
+    def whole_rows(self) -> list[int]:
+        """`rows`, and among them the other rows of their units, which have no token with a loss."""
+        return [number * self.unit + offset for number in self.units() for offset in range(self.unit)]
 
     def owners(self) -> tuple[Tensor, Tensor]:
         """For each of `sources` its place in `rows`, and `lengths` as a tensor."""
@@ -78,41 +87,52 @@ def filler(token: int, packed: bool, device: torch.device) -> MicroBatch:
     return dataclasses.replace(next((pack if packed else pad)([row], 2, device)), rows=[])
 
 
-def pack(rows: list[Row], budget: int, device: torch.device) -> Iterator[MicroBatch]:
+def pack(rows: list[Row], budget: int, device: torch.device, unit: int = 1) -> Iterator[MicroBatch]:
     """Prefix trees of at most `budget` tokens: what rows have in common at their start is there once."""
     # In dictionary order, no earlier row shares more with a row than the one just before it.
-    rows = sorted(rows, key=lambda row: row.keys.tobytes())
+    units = sorted(_units(rows, unit), key=lambda own: own[0].keys.tobytes())
+    rows = [row for own in units for row in own]
     shared = [0, *(_common_prefix(a.keys, b.keys) for a, b in itertools.pairwise(rows))]
+    new = [0, *itertools.accumulate(len(row.tokens) - n for row, n in zip(rows, shared, strict=True))]
+    bounds = [0, *itertools.accumulate(map(len, units))]  # a cut falls only between units
+    sizes = [new[bound] for bound in bounds]
     start = 0
-    while start < len(rows):
-        end, size = start + 1, len(rows[start].tokens)
-        cuts = []
-        while end < len(rows) and (grown := size + len(rows[end].tokens) - shared[end]) <= budget:
-            if size >= budget / 2:
-                cuts.append(end)
-            end, size = end + 1, grown
-        if end < len(rows):
+    while start < len(units):
+        base = sizes[start] - shared[bounds[start]]
+        end = max(start + 1, bisect.bisect_right(sizes, base + budget) - 1)
+        if end < len(units):
             # A cut repeats the prefix that it runs through, so go back to the end of a group if one is near.
-            end = max((cut for cut in cuts if shared[cut] < shared[end] / 2), default=end)
-        yield _tree(rows[start:end], [0, *shared[start + 1 : end]], device)
+            near = (cut for cut in range(start + 1, end) if sizes[cut] - base >= budget / 2)
+            end = max((cut for cut in near if shared[bounds[cut]] < shared[bounds[end]] / 2), default=end)
+        first, last = bounds[start], bounds[end]
+        yield dataclasses.replace(_tree(rows[first:last], [0, *shared[first + 1 : last]], device), unit=unit)
         start = end
 
 
-def pad(rows: list[Row], budget: int, device: torch.device) -> Iterator[MicroBatch]:
+def pad(rows: list[Row], budget: int, device: torch.device, unit: int = 1) -> Iterator[MicroBatch]:
     """Batches of rows of similar length, padded on the right, of at most `budget` tokens with padding."""
-    rows = sorted(rows, key=lambda row: -len(row.tokens))
+    units = sorted(_units(rows, unit), key=lambda own: -_longest(own))
     start = 0
-    while start < len(rows):
-        width = len(rows[start].tokens)
-        part = rows[start : start + max(budget // width, 1)]
-        part = [row for row in part if 2 * len(row.tokens) >= width]
+    while start < len(units):
+        width = _longest(units[start])
+        taken = units[start : start + max(budget // (width * unit), 1)]
+        taken = [own for own in taken if 2 * _longest(own) >= width]
+        part = [row for own in taken for row in own]
         kept = [np.arange(width).clip(max=len(row.tokens) - 1) for row in part]
         tokens = np.stack([row.tokens[places] for row, places in zip(part, kept, strict=True)])
         mask = np.stack([np.arange(width) < len(row.tokens) for row in part]).astype(np.int64)
         inputs = {"attention_mask": _join([mask], device), **_shown(part, kept, tokens, device)}
         sources = _join([i * width + row.sources for i, row in enumerate(part)], device)
-        yield _micro_batch(part, kept, inputs | {"use_cache": False}, sources)
-        start += len(part)
+        yield dataclasses.replace(_micro_batch(part, kept, inputs | {"use_cache": False}, sources), unit=unit)
+        start += len(taken)
+
+
+def _units(rows: list[Row], unit: int) -> list[list[Row]]:
+    return [list(own) for _, own in itertools.groupby(rows, lambda row: row.index // unit)]
+
+
+def _longest(rows: list[Row]) -> int:
+    return max(len(row.tokens) for row in rows)
 
 
 def _tree(rows: list[Row], shared: list[int], device: torch.device) -> MicroBatch:

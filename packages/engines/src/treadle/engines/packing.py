@@ -92,7 +92,7 @@ def pack(rows: list[Row], budget: int, device: torch.device, unit: int = 1) -> I
     # In dictionary order, no earlier row shares more with a row than the one just before it.
     units = sorted(_units(rows, unit), key=lambda own: own[0].keys.tobytes())
     rows = [row for own in units for row in own]
-    shared = [0, *(_common_prefix(a.keys, b.keys) for a, b in itertools.pairwise(rows))]
+    shared = [0, *(_common_prefix(a.keys, b.keys) for a, b in itertools.pairwise(rows))][: len(rows)]
     new = [0, *itertools.accumulate(len(row.tokens) - n for row, n in zip(rows, shared, strict=True))]
     bounds = [0, *itertools.accumulate(map(len, units))]  # a cut falls only between units
     sizes = [new[bound] for bound in bounds]

@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import importlib.util
 import json
 import sys
@@ -19,12 +20,22 @@ def vowels(solution_str):
 
 
 @pytest.fixture(scope="session")
-def ppo():
-    """The module of `treadle ppo`."""
-    spec = importlib.util.spec_from_file_location("ppo", ROOT / "apps/ppo.py")
-    module = sys.modules["ppo"] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def app():
+    """Gives the module of `treadle NAME`."""
+
+    @functools.cache
+    def app(name):
+        spec = importlib.util.spec_from_file_location(name, ROOT / f"apps/{name}.py")
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
+
+    return app
+
+
+@pytest.fixture(scope="session")
+def ppo(app):
+    return app("ppo")
 
 
 @pytest.fixture

@@ -81,7 +81,7 @@ def test_a_file_saved_on_windows_reads_the_same(load, encoding):
     ("override", "message"),
     [
         ("rollout.temprature=1", "rollout.temprature: unknown key. Did you mean rollout.temperature?"),
-        ("run.timeout=1", "Did you mean reward.timeout?"),
+        ("run.timeout=1", "Did you mean .*reward.timeout"),
         ("rolout.n=1", "rolout.n: unknown key"),
         ("rollout.n.deep=1", "rollout.n.deep: unknown key"),
         ("rollout=3", "rollout: this is a section"),

@@ -17,7 +17,7 @@ from typing import Any, Protocol
 from treadle.protocol import UserError
 from treadle.trainer import storage
 from treadle.trainer.cluster import Cluster, EngineHandle, Role, Worker
-from treadle.trainer.config import RunOptions
+from treadle.trainer.config import RunConfig, as_plain
 from treadle.trainer.shelf import STATE, Shelf
 from treadle.trainer.tasks import all_of
 
@@ -72,9 +72,11 @@ class Checkpoint:
         except OSError as error:
             raise _damaged(self.path, error) from None
 
-    def check_continues(self, config: Mapping[str, Any], prompts: str) -> None:
+    def check_continues(self, command: str, config: Mapping[str, Any], prompts: str) -> None:
         """Refuses a config, or a fingerprint of the prompts, that is of another run."""
         advice = "To start a new run, set another run.dir."
+        if (was := self.state.get("command", "ppo")) != command:
+            raise UserError(f"run.dir: {self.path} is of `treadle {was}`. {advice}")
         for key in _FIXED:
             section, name = key.split(".")
             was, now = (tree.get(section, {}).get(name) for tree in (self.state["config"], config))
@@ -90,10 +92,10 @@ class Checkpoint:
 class Checkpoints:
     """Those of one run. Whatever is registered here starts from the newest, and is in each later one."""
 
-    def __init__(self, options: RunOptions, config: Mapping[str, Any], prompts: str) -> None:
-        self._options = options
+    def __init__(self, config: RunConfig, prompts: str) -> None:
+        options = self._options = config.run
         self.shelf = Shelf(options.checkpoints or options.dir / "checkpoints")
-        self._identity = {"config": config, "prompts": prompts}
+        self._identity = {"command": config.command, "config": as_plain(config), "prompts": prompts}
         self.trained: dict[str, EngineHandle] = {}
         self._parts: dict[str, Stateful] = {}
         self._writing: asyncio.Task[None] | None = None
@@ -102,7 +104,7 @@ class Checkpoints:
             steps = self.shelf.steps()
         self.resumed = Checkpoint.open(self.shelf.path(steps[-1])) if steps else None
         if self.resumed:
-            self.resumed.check_continues(config, prompts)
+            self.resumed.check_continues(**self._identity)
         elif (options.dir / "model").exists():
             raise UserError(
                 f"run.dir: {options.dir} holds a finished run with no checkpoint. Set another run.dir."
@@ -143,13 +145,18 @@ class Checkpoints:
             storage.delete(probe)
 
     async def add_engine(self, role: Role, engine: EngineHandle, *, trains: bool) -> None:
-        """A frozen engine is never saved: it always has the weights that the actor started with."""
+        """A frozen engine is never saved. A reference always has the weights that the actor started with."""
         if trains:
             self.trained[role] = engine
         if trains and self.resumed:
             await self.resumed.load(role, engine, optimizer=True)
-        elif (origin := self._origin()) and origin.has(source := role if trains else "actor"):
-            await origin.load(source, engine, optimizer=False)
+        elif (trains or role == "reference") and (origin := self._origin()):
+            if origin.has(source := role if trains else "actor"):
+                await origin.load(source, engine, optimizer=False)
+            elif role != "critic":
+                raise UserError(
+                    f"run.start_from: {origin.path} has no {source}. Export it, and name that in model.path."
+                )
 
     def add_part(self, name: str, part: Stateful) -> None:
         self._parts[name] = part

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -26,7 +27,7 @@ from treadle.rollout import (
 )
 from treadle.rollout.rewards import Batcher, add_up
 from treadle.trainer.config import Config, Needs
-from treadle.trainer.data import Inputs, Prompt, longest_conversation
+from treadle.trainer.data import Conversations, Inputs, Prompt, longest_conversation
 from treadle.trainer.data.pictures import decode
 from treadle.trainer.tasks import all_of
 
@@ -136,7 +137,24 @@ class Episodes:
             rest = (played.stop_reason, played.counts, played.messages if self._agent else ())
             return Episode(group, prompt, played.rows, played.response, score, failure, *rest)
 
-        return await all_of(one(each, _hash(seed, group, sample)) for sample, each in enumerate(samplings))
+        episodes = await all_of(
+            one(each, _hash(seed, group, sample)) for sample, each in enumerate(samplings)
+        )
+        return [*episodes, self._given_answer(group, prompt, images)] if needs and needs.answers else episodes
+
+    def _given_answer(self, group: int, prompt: Prompt, images: Sequence[Image]) -> Episode:
+        """The data's answer, as if the model had written it."""
+        answer = str(prompt.ground_truth)
+        chat = [*prompt.messages, {"role": "assistant", "content": answer}]
+        (line,) = self._conversations.lines(prompt.place, chat, [len(chat) - 1], raw=len(chat) == 2)
+        reply, row = line.tokens[line.trained].tolist(), Transcript(images=images)
+        row.observe([*prompt.tokens.tolist(), *reply])
+        row.sampled[-len(reply) :] = [True] * len(reply)
+        return Episode(group, prompt, [row], answer, {"score": math.inf}, None)
+
+    @functools.cached_property
+    def _conversations(self) -> Conversations:
+        return Conversations(self._config, self.tokenizer)
 
     @functools.cached_property
     def _processor(self) -> models.ImageProcessor:
@@ -168,6 +186,8 @@ class Episodes:
                 messages=played.messages,
             )
             score = add_up([("agent", 1, score), ("function", 1, given)]) if score else given
+        if not self._config.has_reward:
+            return {"score": 0.0}
         if not score:
             raise RewardFailure("agent.function returned no reward, and there is no reward.function")
         if missing := [name for name in required if name not in score]:

@@ -18,16 +18,21 @@ class StepMetrics:
 
     def __init__(self) -> None:
         self._values: dict[str, list[float]] = defaultdict(list)
+        self._alone = False
 
     def log(self, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
             self._values[name].append(value)
 
     @contextlib.contextmanager
-    def timing(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
+    def timing(self, phase: str, *, alone: bool = False) -> Iterator[None]:
+        """With `alone`, the phases inside it are not timed."""
+        start, timed = time.perf_counter(), not self._alone
+        self._alone |= alone
         yield
-        self.log({f"timing_s/{phase}": time.perf_counter() - start})
+        self._alone = not timed
+        if timed:
+            self.log({f"timing_s/{phase}": time.perf_counter() - start})
 
     def take(self) -> Metrics:
         values, self._values = self._values, defaultdict(list)

@@ -10,6 +10,15 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 
 from treadle.protocol import Metrics
 
+_SHOWN = {
+    "critic/score/mean": "reward {:.3f}",
+    "actor/loss": "loss {:.4f}",
+    "reward_model/loss": "loss {:.4f}",
+    "actor/accuracy": "pairs right {:.2f}",
+    "reward_model/accuracy": "pairs right {:.2f}",
+    "response_length/mean": "length {:.0f}",
+}
+
 
 class Display:
     """A line for each step and, in a terminal, a live bar below the lines."""
@@ -46,16 +55,17 @@ class Display:
             status = (
                 f"{datetime.timedelta(seconds=round(statistics.fmean(self._seconds) * (total - step)))} left"
             )
+            # A policy gradient's loss says nothing of progress.
+            shown = [name for name in _SHOWN if name != "actor/loss" or "actor/pg_loss" not in metrics]
             parts = [
                 f"step {step:>{len(str(total))}}/{total}",
-                f"reward {metrics.get('critic/score/mean', float('nan')):.3f}",
-                f"length {metrics['response_length/mean']:.0f}",
-                f"{metrics['perf/response_tokens_per_s']:,.0f} tokens/s",
+                *(_SHOWN[name].format(metrics[name]) for name in shown if name in metrics),
+                f"{metrics.get('perf/response_tokens_per_s', metrics['perf/throughput']):,.0f} tokens/s",
                 status,
             ]
-            if failures := metrics["reward/failures"]:
+            if failures := metrics.get("reward/failures"):
                 parts.append(f"{failures:.0f} rewards failed")
-            if not metrics["training/responses"]:
+            if metrics.get("training/responses") == 0:
                 parts.append("nothing to train on")
             self.say("  ".join(parts))
         for name, value in metrics.items():

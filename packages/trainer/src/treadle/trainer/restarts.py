@@ -8,9 +8,9 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from treadle.trainer.cluster import RankLost
-from treadle.trainer.config import Config
+from treadle.trainer.config import RunConfig
 
-C = TypeVar("C", bound=Config)
+C = TypeVar("C", bound=RunConfig)
 App = Callable[[C], Coroutine[Any, Any, None]]
 
 _BEGAN: contextvars.ContextVar[float] = contextvars.ContextVar("began")

@@ -43,7 +43,7 @@ class Stream:
         self._play = play
         self._size = config.run.prompts_per_step
         self._staleness = config.rollout.max_staleness
-        self._end = (config.data.epochs or (math.inf if config.run.steps else 1)) * len(order)
+        self._end = config.epochs * len(order)
         rollout = config.rollout
         sampling = Sampling(**{field.name: getattr(rollout, field.name) for field in fields(Sampling)})
         self._samplings = [sampling] * rollout.n + [replace(sampling, temperature=0)] * needs.greedy_scores

@@ -10,7 +10,7 @@ from treadle.rollout.rewards.builtin import (
     reasoning_gym,
     regex_format,
 )
-from treadle.rollout.rewards.classifier import ClassifierOptions, Logits
+from treadle.rollout.rewards.classifier import ClassifierOptions, Logits, conversation_tokens
 from treadle.rollout.rewards.code import code_tests
 from treadle.rollout.rewards.combined import Rewards, add_up
 from treadle.rollout.rewards.judge import JudgeOptions
@@ -33,6 +33,7 @@ __all__ = [
     "add_up",
     "as_figures",
     "code_tests",
+    "conversation_tokens",
     "describe_error",
     "exact_match",
     "gsm8k",

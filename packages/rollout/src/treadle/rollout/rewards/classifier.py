@@ -60,7 +60,11 @@ class Classifier:
         self._logits = logits
 
     async def score(self, *, messages: Sequence[dict[str, Any]], **_: Any) -> Score:
-        logits = await self._logits(self._encode(messages))
+        try:
+            tokens = conversation_tokens(self._tokenizer, messages, self._longest)
+        except ValueError as error:
+            raise RewardFailure(str(error)) from None
+        logits = await self._logits(tokens)
         if len(logits) != self._labels or not all(map(math.isfinite, logits)):
             raise RewardFailure(f"the classifier has {self._labels} labels, and gave {logits!r:.100}")
         if len(logits) == 1:
@@ -68,17 +72,21 @@ class Classifier:
         weights = [math.exp(logit - max(logits)) for logit in logits]
         return {"score": weights[self._label] / sum(weights), "logit": logits[self._label]}
 
-    def _encode(self, messages: Sequence[dict[str, Any]]) -> list[int]:
-        if templated := bool(self._tokenizer.chat_template):
-            try:
-                text = self._tokenizer.apply_chat_template(list(messages), tokenize=False)
-            except (jinja2.TemplateError, TypeError) as error:
-                raise RewardFailure(f"the classifier's chat template fails: {error}") from None
-        else:  # a response that continues a text starts with its own space
-            parts = [message.get("content") or "" for message in messages]
-            text = parts[0] + "".join(part if part[:1] in " \n.,;:!?'" else f"\n{part}" for part in parts[1:])
-        options = {"add_special_tokens": not templated, "truncation": True, "max_length": self._longest}
-        return self._tokenizer(text, **options)["input_ids"]
+
+def conversation_tokens(
+    tokenizer: Any, messages: Sequence[dict[str, Any]], limit: int | None = None
+) -> list[int]:
+    """What a reward model reads, in training and in use."""
+    if templated := bool(tokenizer.chat_template):
+        try:
+            text = tokenizer.apply_chat_template(list(messages), tokenize=False)
+        except (jinja2.TemplateError, TypeError) as error:
+            raise ValueError(f"the classifier's chat template fails: {error}") from None
+    else:  # a response that continues a text starts with its own space
+        parts = [message.get("content") or "" for message in messages]
+        text = parts[0] + "".join(part if part[:1] in " \n.,;:!?'" else f"\n{part}" for part in parts[1:])
+    options = {"add_special_tokens": not templated, "truncation": bool(limit), "max_length": limit}
+    return tokenizer(text, verbose=False, **options)["input_ids"]
 
 
 async def served_logits(backend: str, remote: Remote, tokens: list[int]) -> Sequence[float]:

@@ -8,13 +8,13 @@ from treadle.protocol import UserError
 from treadle.trainer.cluster.ranks import Cluster, Ranks
 from treadle.trainer.cluster.ray_session import ray_session
 from treadle.trainer.cluster.worker import Worker
-from treadle.trainer.config import Config
+from treadle.trainer.config import RunConfig
 from treadle.trainer.episodes import Episodes
 
 
 @contextlib.asynccontextmanager
 async def open_cluster(
-    config: Config, player: Episodes, say: Callable[[str], None]
+    config: RunConfig, player: Episodes | None, say: Callable[[str], None]
 ) -> AsyncIterator[Cluster]:
     """A worker in this process plays with `player`. Each on Ray opens its own."""
     if config.cluster.kind == "local":

@@ -46,6 +46,3 @@ class Cluster:
     samplers: list[Worker]  # some of the actor's ranks, unless they have devices of their own
     replace_sampler: Callable[[int], Awaitable[Worker]] | None = None  # if they do
     share: Callable[[Any], Any] = lambda value: value  # copies an argument once, for many workers
-
-    def ranks_of(self, role: str) -> Ranks:
-        return self.ranks.get(role, self.ranks["actor"])

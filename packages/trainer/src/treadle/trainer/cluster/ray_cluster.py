@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import functools
 import itertools
 import os
@@ -24,7 +23,7 @@ from treadle.trainer.cluster.ranks import Cluster, RankLost, Ranks
 from treadle.trainer.cluster.ray_host import Host
 from treadle.trainer.cluster.ray_placement import Place, reserve
 from treadle.trainer.cluster.worker import Worker
-from treadle.trainer.config import Config
+from treadle.trainer.config import RolloutOptions, RunConfig
 from treadle.trainer.heap import tune_heap
 from treadle.trainer.tasks import all_of
 
@@ -33,11 +32,10 @@ _RemoteHost = ray.remote(max_concurrency=100_000, enable_task_events=False)(Host
 
 @contextlib.asynccontextmanager
 async def ray_cluster(
-    config: Config, deadline: float | None, say: Callable[[str], None]
+    config: RunConfig, deadline: float | None, say: Callable[[str], None]
 ) -> AsyncIterator[Cluster]:
     tune_heap()
-    # Workers read no section of an app's own, and may not be able to import its class.
-    common = Config(**{field.name: getattr(config, field.name) for field in dataclasses.fields(Config)})
+    common = config.for_workers()
     sources = shipping.sources_of(config)
     async with reserve(config, deadline, say) as places, contextlib.AsyncExitStack() as cleanup:
         neighbours = Counter(place.node for role in places.values() for place in role)
@@ -65,7 +63,7 @@ async def ray_cluster(
             return cast(Worker, samplers[index])
 
         roles = dict(zip(places, await all_of(map(start_role, places)), strict=True))
-        samplers = roles.pop("sampler", None) or _beside_ranks(roles["actor"], config)
+        samplers = roles.pop("sampler", None) or _beside_ranks(roles["actor"], config.sampler)
         yield Cluster(
             {role: Ranks(cast(list[Worker], remotes)) for role, remotes in roles.items()},
             cast(list[Worker], list(samplers)),
@@ -82,11 +80,13 @@ def _environment() -> dict[str, Any]:
     return {"env_vars": {"PYTHONPATH": os.pathsep.join([*paths, "${PYTHONPATH}"])}} if paths else {}
 
 
-def _beside_ranks(ranks: Sequence["_Remote"], config: Config) -> list["_Remote"]:
+def _beside_ranks(ranks: Sequence["_Remote"], options: RolloutOptions | None) -> list["_Remote"]:
     """A sampler that spans several devices lives with the first of their ranks."""
-    if config.rollout.external:
+    if options is None:
+        return []
+    if options.external:
         return [ranks[0]]
-    size = config.rollout.devices
+    size = options.devices
     for first in range(0, len(ranks), size):
         span = ranks[first : first + size]
         if len(span) < size or len({rank.place.node for rank in span}) > 1:

@@ -20,7 +20,7 @@ from treadle.trainer import shipping
 from treadle.trainer.cluster.mail import Outbox, Parcel
 from treadle.trainer.cluster.references import resolved
 from treadle.trainer.cluster.worker import Worker
-from treadle.trainer.config import Config
+from treadle.trainer.config import RunConfig
 
 _LOOPBACK = "127.0.0.1"
 
@@ -49,12 +49,12 @@ class Host:
         self._copies.mkdir(0o700, exist_ok=True)
         source.use_copy(files, self._copies)
 
-    async def start(self, make: type[Worker], config: Config, neighbours: int) -> list[str]:
+    async def start(self, make: type[Worker], config: RunConfig, neighbours: int) -> list[str]:
         """Returns the ids of its accelerators. `neighbours` counts the workers on this node."""
         models.share_host(neighbours)
         # Left alone, gloo takes the address of the host's name, which is often one that no other node has.
         # NCCL chooses well among the networks between nodes, and servers by URL may be on other nodes.
-        alone = self._address == _LOOPBACK and not config.rollout.external
+        alone = self._address == _LOOPBACK and not (config.sampler and config.sampler.external)
         for interface, addresses in psutil.net_if_addrs().items():
             if any(found.address == self._address for found in addresses):
                 for library in ("GLOO", "NCCL") if alone else ("GLOO",):

@@ -11,7 +11,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from treadle.protocol import UserError
-from treadle.trainer.config import Config
+from treadle.trainer.config import RunConfig
 
 _ACCELERATORS = ("GPU", "NPU")
 _FEWEST_CPUS = 0.5
@@ -25,13 +25,13 @@ class Place:
 
 @contextlib.asynccontextmanager
 async def reserve(
-    config: Config, deadline: float | None, say: Callable[[str], None]
+    config: RunConfig, deadline: float | None, say: Callable[[str], None]
 ) -> AsyncIterator[dict[str, list[Place]]]:
     """The places of each role that has its own. Neighbouring ranks share a node as far as they can."""
     options = config.cluster
     devices = {role: [1] * count for role, count in options.own_workers.items()}
-    if options.samplers:
-        devices["sampler"] = [config.rollout.devices] * options.samplers
+    if config.sampler and options.samplers:
+        devices["sampler"] = [config.sampler.devices] * options.samplers
     sizes = [size for role in devices.values() for size in role]
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     kind = next((name for name in _ACCELERATORS if any(name in node for node in nodes)), None)

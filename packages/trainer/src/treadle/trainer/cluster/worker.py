@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import transformers
@@ -25,12 +25,12 @@ from treadle.protocol import (
 from treadle.rollout import open_sampler
 from treadle.trainer import storage
 from treadle.trainer.batching import Group, as_group
-from treadle.trainer.config import Config, Needs
+from treadle.trainer.config import Config, Needs, RunConfig
 from treadle.trainer.data import Prompt
 from treadle.trainer.episodes import Episodes
 from treadle.trainer.heap import tune_heap
 
-Role = Literal["actor", "critic", "reference"]
+Role = str  # such as actor, critic or reference
 
 
 class Worker:
@@ -41,7 +41,7 @@ class Worker:
         host: the address at which other workers reach this one.
     """
 
-    def __init__(self, config: Config, player: Episodes | None = None, host: str = "127.0.0.1") -> None:
+    def __init__(self, config: RunConfig, player: Episodes | None = None, host: str = "127.0.0.1") -> None:
         self._config = config
         self._player = player
         self._host = host
@@ -69,17 +69,11 @@ class Worker:
 
     # Engines
 
-    async def add_engine(self, role: Role, options: EngineOptions) -> None:
+    async def add_engine(self, role: Role, options: EngineOptions, settings: Mapping[str, Any]) -> None:
+        """`settings` are the other arguments of `Engine`."""
+        distributed = self._config.cluster.kind != "local"
         self._engines[role] = await on_compute_thread(
-            Engine,
-            self._config.model,
-            options,
-            head="value" if role == "critic" else "logp",
-            temperature=self._config.rollout.temperature,
-            replay=role == "actor" and self._config.rollout.router_replay,
-            merges=self._config.rollout.backend != "native",
-            device=self._device,
-            distributed=self._config.cluster.kind != "local",
+            Engine, options=options, device=self._device, distributed=distributed, **settings
         )
 
     async def infer(self, role: Role, batch: DataProto, outputs: Collection[str]) -> DataProto:
@@ -87,6 +81,9 @@ class Worker:
 
     async def update(self, role: Role, batch: DataProto, loss: Loss, lr: float | None) -> Metrics:
         return await on_compute_thread(self._engines[role].update, _with_fields(batch, loss.fields), loss, lr)
+
+    async def evaluate(self, role: Role, batch: DataProto, loss: Loss) -> Metrics:
+        return await on_compute_thread(self._engines[role].evaluate, _with_fields(batch, loss.fields), loss)
 
     async def place_optimizer(self, role: Role) -> None:
         await on_compute_thread(self._engines[role].place_optimizer)
@@ -137,13 +134,15 @@ class Worker:
 
     async def publish(self, version: int) -> None:
         """From this worker's rank of the actor to its own sampler."""
-        await hand_over(self, self, version, near=not self._config.rollout.external)
+        assert self._config.sampler
+        await hand_over(self, self, version, near=not self._config.sampler.external)
 
     # The sampler
 
     async def open_sampler(self, tokenizer: Any, longest: int, devices: Sequence[str] | None = None) -> None:
         """It replaces the one that this worker has."""
         config = self._config
+        assert isinstance(config, Config)
         await self._open_sampler.aclose()
         self._player = self._player or await self._open.enter_async_context(Episodes(config, tokenizer))
         await self._player.load_classifier(self._device)

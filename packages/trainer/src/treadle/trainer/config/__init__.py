@@ -1,14 +1,18 @@
 """The options of a run, and how they are read and shown."""
 
+from treadle.trainer.config.data import ChatOptions, DataOptions, ExampleOptions, PairOptions
 from treadle.trainer.config.options import (
     ActorOptions,
     ClusterOptions,
     Config,
     CriticOptions,
-    DataOptions,
+    ExampleConfig,
+    ExampleRunOptions,
+    FineTuneOptions,
     Needs,
     ReferenceOptions,
     RolloutOptions,
+    RunConfig,
     RunOptions,
     ValidationOptions,
     refuse_unused,
@@ -18,13 +22,20 @@ from treadle.trainer.config.showing import as_plain, as_yaml, describe_keys
 
 __all__ = [
     "ActorOptions",
+    "ChatOptions",
     "ClusterOptions",
     "Config",
     "CriticOptions",
     "DataOptions",
+    "ExampleConfig",
+    "ExampleOptions",
+    "ExampleRunOptions",
+    "FineTuneOptions",
     "Needs",
+    "PairOptions",
     "ReferenceOptions",
     "RolloutOptions",
+    "RunConfig",
     "RunOptions",
     "ValidationOptions",
     "as_plain",

@@ -1,8 +1,9 @@
-"""The trainer's own options, and the sections that every app with rollouts has."""
+"""The trainer's own options, and the sections that apps have in common."""
 
+import math
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import ClassVar, Literal
 
 from treadle.engines import EngineOptions, ModelOptions, TrainOptions, check_adapter_layout, megatron
 from treadle.protocol import Sampling, UserError, option
@@ -14,39 +15,7 @@ from treadle.rollout import (
     SamplerOptions,
     SandboxOptions,
 )
-
-Sources = str | tuple[str, ...]
-
-
-@dataclass(frozen=True, kw_only=True)
-class DataOptions:
-    """The prompts."""
-
-    train: Sources = option(
-        ..., "A .jsonl, .json, .parquet or .csv file or URL, a hub id, or a list of them.", path=True
-    )
-    val: Sources | None = option(None, "Held-out prompts, in the same forms.", path=True)
-    prompt_key: str = option("prompt", "The column with the text or the chat messages.")
-    answer_key: str | None = option(
-        None, "The column with the answer; null is reward_model.ground_truth, else answer."
-    )
-    shuffle: bool = option(True, "Take the prompts in a new order each epoch.")
-    epochs: int | None = option(
-        None, "Stop after this many passes; null is 1, or with run.steps no limit.", ge=1
-    )
-    max_prompt_tokens: int | None = option(
-        None, "The longest prompt; null is what leaves room for the response in the model's context.", ge=1
-    )
-    overlong: Literal["error", "drop"] = option("error", "What to do about a longer prompt.")
-    chat_template: str | None = option(
-        None, "A Jinja template, or its file, to replace the tokenizer's.", path=True
-    )
-    chat_template_kwargs: dict[str, Any] = option(
-        dict, "Variables for the template, such as enable_thinking."
-    )
-    raw_text: bool = option(
-        False, "Give text prompts to the model as they are, not as a user's chat message."
-    )
+from treadle.trainer.config.data import DataOptions, ExampleOptions, PairOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +45,13 @@ class ActorOptions(TrainOptions):
 
     minibatch: int | None = option(None, "The prompts in one update; null is all of the step's.", ge=1)
     epochs: int = option(1, "The passes over each step's responses.", ge=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FineTuneOptions(TrainOptions):
+    """The model that is trained, on examples."""
+
+    lr: float = option(2e-5, "The learning rate, at its peak.", ge=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,6 +97,11 @@ class ClusterOptions:
         counts = {"actor": self.workers, "critic": self.critic_workers, "reference": self.reference_workers}
         return {role: count for role, count in counts.items() if count}
 
+    def home_of(self, role: str) -> str:
+        """The role on whose ranks `role` runs. Teachers go where a reference would."""
+        role = "reference" if role.startswith("teacher") else role
+        return role if role in self.own_workers else "actor"
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
@@ -152,11 +133,63 @@ class RunOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config:
-    """An app adds its own sections to these."""
+class RunConfig:
+    """The sections of every run. An app adds its own to those of a subclass."""
+
+    command: ClassVar[str] = "ppo"  # no other resumes its checkpoints
+    classifies: ClassVar[bool] = False  # whether `model` scores whole rows
 
     model: ModelOptions
     data: DataOptions
+    cluster: ClusterOptions = field(default_factory=ClusterOptions)
+    run: RunOptions = field(default_factory=RunOptions)
+
+    def __post_init__(self) -> None:
+        if not self.data.train:
+            raise UserError("data.train: name at least one file or hub id.")
+        if not self.data.val:
+            refuse_unused(self, "run", "without data.val", "keep_best")
+        cluster = self.cluster
+        if cluster.kind == "local":
+            others = {declared.name for declared in fields(cluster)} - {"kind", "max_restarts"}
+            refuse_unused(self, "cluster", "without cluster.kind=ray", *sorted(others))
+        for section in fields(self):
+            if isinstance(options := getattr(self, section.name), EngineOptions):
+                try:
+                    options.check_ranks(cluster.own_workers[cluster.home_of(section.name)])
+                    check_adapter_layout(self.model, options)
+                except ValueError as error:
+                    raise UserError(f"{section.name}.{error}") from None
+
+    def check_layouts(self) -> None:
+        """Raises unless each role's layout suits the model, whose config this reads."""
+        for section in fields(self):
+            options = getattr(self, section.name)
+            if isinstance(options, EngineOptions) and options.backend == "megatron":
+                megatron.check_model(self.model, options, f"{section.name}.")
+
+    @property
+    def epochs(self) -> float:
+        return self.data.epochs or (math.inf if self.run.steps else 1)
+
+    @property
+    def sampler(self) -> RolloutOptions | None:
+        return None
+
+    def for_workers(self) -> "RunConfig":
+        """Workers read no section of an app's own, and may not be able to import its class."""
+        kind = Config if isinstance(self, Config) else RunConfig
+        common = object.__new__(kind)  # an app's checks may be looser than those of `kind`
+        vars(common).update({section.name: getattr(self, section.name) for section in fields(kind)})
+        return common
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(RunConfig):
+    """The sections of a run that samples its responses."""
+
+    needs_reward: ClassVar[bool] = True
+
     reward: RewardOptions = field(default_factory=RewardOptions)
     rollout: RolloutOptions
     agent: AgentOptions = field(default_factory=AgentOptions)
@@ -164,28 +197,34 @@ class Config:
     judge: JudgeOptions = field(default_factory=JudgeOptions)
     classifier: ClassifierOptions = field(default_factory=ClassifierOptions)
     validation: ValidationOptions = field(default_factory=ValidationOptions)
-    cluster: ClusterOptions = field(default_factory=ClusterOptions)
-    run: RunOptions = field(default_factory=RunOptions)
 
     def __post_init__(self) -> None:
-        if not self.data.train:
-            raise UserError("data.train: name at least one file or hub id.")
+        super().__post_init__()
         self._check_episodes()
         if self.rollout.temperature == 0:
             raise UserError(
                 "rollout.temperature: greedy responses leave nothing to learn from. Set it above 0."
             )
-        self._check_cluster()
+        if self.rollout.external:
+            refuse_unused(self, "cluster", "with servers that are already running", "samplers")
         if not self.data.val:
             refuse_unused(self, "validation", "without data.val")
-            refuse_unused(self, "run", "without data.val", "keep_best")
         elif self.validation.temperature == 0:
             refuse_unused(self, "validation", "at validation.temperature 0", "n", "top_p", "top_k")
+
+    @property
+    def sampler(self) -> RolloutOptions:
+        return self.rollout
+
+    @property
+    def has_reward(self) -> bool:
+        """Without one, every episode scores 0."""
+        return bool(self.reward.functions or self.agent.gives_reward)
 
     def _check_episodes(self) -> None:
         agent, reward = self.agent, self.reward
         if not reward.functions:
-            if not agent.gives_reward:
+            if self.needs_reward and not self.has_reward:
                 raise UserError("reward.function: this key is required. Name a built-in, or file.py:name.")
             refuse_unused(self, "reward", "without reward.function")
         if not agent.enabled:
@@ -204,28 +243,6 @@ class Config:
             unused = ["disk_mb", "processes", "workspaces", "python", "read_only"]
             refuse_unused(self, "sandbox", "with sandbox.url", *unused)
 
-    def _check_cluster(self) -> None:
-        cluster = self.cluster
-        if cluster.kind == "local":
-            others = {declared.name for declared in fields(cluster)} - {"kind", "max_restarts"}
-            refuse_unused(self, "cluster", "without cluster.kind=ray", *sorted(others))
-        if self.rollout.external:
-            refuse_unused(self, "cluster", "with servers that are already running", "samplers")
-        for section in fields(self):
-            if isinstance(options := getattr(self, section.name), EngineOptions):
-                try:
-                    options.check_ranks(cluster.own_workers.get(section.name, cluster.workers))
-                    check_adapter_layout(self.model, options)
-                except ValueError as error:
-                    raise UserError(f"{section.name}.{error}") from None
-
-    def check_layouts(self) -> None:
-        """Raises unless each role's layout suits the model, whose config this reads."""
-        for section in fields(self):
-            options = getattr(self, section.name)
-            if isinstance(options, EngineOptions) and options.backend == "megatron":
-                megatron.check_model(self.model, options, f"{section.name}.")
-
     @property
     def validation_sampling(self) -> Sampling:
         own = {name: getattr(self.validation, name) for name in ("temperature", "top_p", "top_k")}
@@ -234,11 +251,41 @@ class Config:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExampleRunOptions(RunOptions):
+    """How long the run is, and what it writes."""
+
+    prompts_per_step: int = option(32, "The examples in a step.", ge=1)
+    save_every: int = option(200, "The steps between checkpoints; 0 saves only at the end.", ge=0)
+    eval_every: int = option(
+        200, "The steps between validations, beside those at the start and the end.", ge=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExampleConfig(RunConfig):
+    """The sections of a run whose responses are in its data."""
+
+    data: ExampleOptions
+    run: ExampleRunOptions = field(default_factory=ExampleRunOptions)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        refuse_unused(self, "run", "where nothing is sampled", "samples_per_step")
+        refuse_unused(self, "cluster", "where nothing is sampled", "samplers")
+        refuse_unused(self, "cluster", "without a critic", "critic_workers")
+        if not hasattr(self, "reference"):
+            refuse_unused(self, "cluster", "without a reference", "reference_workers")
+        if isinstance(self.data, PairOptions):
+            refuse_unused(self, "data", "for pairs", "answer_key")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Needs:
     """What an algorithm wants of each batch, beyond tokens and scores."""
 
     columns: tuple[str, ...] = ()  # of the data
     greedy_scores: bool = False
+    answers: bool = False  # each group gains a row with the data's answer, whose score is infinite
     turns: bool = False
     routes: bool = False
     images: bool = False
@@ -248,9 +295,10 @@ class Needs:
     bulk: tuple[str, ...] = ()  # fields that only engines read, and that need not pass through the controller
 
 
-def refuse_unused(config: Config, section: str, reason: str, *names: str) -> None:
+def refuse_unused(config: object, section: str, reason: str, *names: str) -> None:
     """Raises if one of the named options of `section`, or any if none is named, is not at its default."""
     options = getattr(config, section)
-    for name in names or [declared.name for declared in fields(options)]:
-        if getattr(options, name) != getattr(type(options)(), name):
-            raise UserError(f"{section}.{name}: this has no effect {reason}. Leave it out.")
+    for declared in fields(options):
+        default = declared.default_factory() if callable(declared.default_factory) else declared.default
+        if (not names or declared.name in names) and getattr(options, declared.name) != default:
+            raise UserError(f"{section}.{declared.name}: this has no effect {reason}. Leave it out.")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import os
 import re
 import typing
@@ -29,15 +30,23 @@ class Key:
 
 def keys_of(schema: type) -> dict[str, Key]:
     """Each `section.name` of a config class."""
+    hints = functools.cache(typing.get_type_hints)
+    sections = {section.name: hints(schema)[section.name] for section in dataclasses.fields(schema)}
     return {
-        f"{section}.{field.name}": Key(section, field, typing.get_type_hints(options)[field.name])
-        for section, options in typing.get_type_hints(schema).items()
+        f"{section}.{field.name}": Key(section, field, hints(options)[field.name])
+        for section, options in sections.items()
         for field in dataclasses.fields(options)
     }
 
 
 def load_config(schema: type[C], file: Path | None = None, overrides: Sequence[str] = ()) -> C:
-    """Relative paths start at `file` if they are in it, and otherwise at the working directory."""
+    """Relative paths start at `file` if they are in it, and otherwise at the working directory.
+
+    A schema may have `forms`, other schemas by the name of a section. Giving that section chooses one.
+    """
+    given = {str(name): value for name, value in _read_file(file).items()} if file is not None else {}
+    named = {name.partition("=")[0].partition(".")[0] for name in (*given, *overrides)}
+    schema = next((form for name, form in getattr(schema, "forms", {}).items() if name in named), schema)
     keys = keys_of(schema)
     tree: dict[str, dict[str, Any]] = {key.section: {} for key in keys.values()}
 
@@ -60,8 +69,8 @@ def load_config(schema: type[C], file: Path | None = None, overrides: Sequence[s
         if isinstance(key.field.default, Path):
             put(name, str(key.field.default), Path.cwd())
     if file is not None:
-        for name, value in _read_file(file).items():
-            put(str(name), value, file.absolute().parent)
+        for name, value in given.items():
+            put(name, value, file.absolute().parent)
     for override in overrides:
         put(*_read_override(override, keys), Path.cwd())
 

@@ -29,9 +29,11 @@ def as_yaml(config: Any) -> str:
 
 
 def describe_keys(schema: type) -> list[tuple[str, str, str]]:
-    """Each key's name, default and meaning."""
-    rows = []
-    for name, key in keys_of(schema).items():
+    """Each key's name, default and meaning, also those that only one of its other forms has."""
+    rows, keys = [], keys_of(schema)
+    for form in getattr(schema, "forms", {}).values():
+        keys |= {name: key for name, key in keys_of(form).items() if name not in keys}
+    for name, key in keys.items():
         default = key.field.default_factory() if callable(key.field.default_factory) else key.field.default
         meaning = key.field.metadata["description"]
         for kind in (key.type, *typing.get_args(key.type)):

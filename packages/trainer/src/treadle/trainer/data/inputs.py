@@ -8,9 +8,9 @@ from typing import Any
 
 from treadle.engines import models
 from treadle.protocol import Metrics, UserError
-from treadle.trainer.config import Config, DataOptions
+from treadle.trainer.config import Config, DataOptions, RunConfig
 from treadle.trainer.data.order import PromptOrder
-from treadle.trainer.data.prompts import Prompt, PromptMaker
+from treadle.trainer.data.prompts import PromptMaker
 
 _LONGEST_CONVERSATION = 32_768  # for a model whose context has no limit
 
@@ -19,13 +19,13 @@ _LONGEST_CONVERSATION = 32_768  # for a model whose context has no limit
 class Inputs:
     tokenizer: Any
     train: PromptOrder
-    val: list[Prompt]
+    val: list[Any]  # prompts, or examples
     longest: int  # the most tokens in a prompt and its response
     dropped: Metrics  # how many prompts were too long
     processor: models.ImageProcessor | None = None  # if the model takes images
 
 
-def read_tokenizer(config: Config) -> Any:
+def read_tokenizer(config: RunConfig) -> Any:
     _check_model(config)  # its errors are the clearer ones
     tokenizer = models.load_tokenizer(config.model)
     _set_chat_template(tokenizer, config.data)
@@ -74,22 +74,23 @@ def read_inputs(
     return Inputs(tokenizer, order, prompts["val"], longest, dropped, processor)
 
 
-def _check_model(config: Config) -> None:
+def _check_model(config: RunConfig) -> None:
     """Refuses keys that are for another kind of model."""
-    model, found = config.model, models.load_config(config.model)
+    model, found = config.model, models.load_config(config.model, classifier=config.classifies)
+    backend = config.sampler.backend if config.sampler else "native"
     if not models.takes_images(found):
         for name in ("freeze_vision", "image_options"):
             if getattr(model, name):
                 raise UserError(f"model.{name}: this has no effect, as treadle gives {model.path} only text.")
-    elif config.agent.enabled:
+    elif isinstance(config, Config) and config.agent.enabled:
         raise UserError(f"agent: {model.path} is a vision-language model, which takes single turns only.")
-    elif config.rollout.backend == "sglang" and found.model_type == "idefics3":
+    elif backend == "sglang" and found.model_type == "idefics3":
         raise UserError(f"rollout.backend: SGLang does not serve {model.path}. Set it to native or vllm.")
-    if model.has_adapter:
+    if model.has_adapter and not config.classifies:
         adapter = models.Adapter(models.empty_model(model), model)
-        if adapter.on_tied_head and config.rollout.backend != "native":
+        if adapter.on_tied_head and backend != "native":
             raise UserError(
-                f"rollout.backend: {config.rollout.backend} ties the output layer to the embeddings, so it "
+                f"rollout.backend: {backend} ties the output layer to the embeddings, so it "
                 "cannot follow an adapter on that layer. Set it to native."
             )
     if not models.has_experts(found):
@@ -97,7 +98,9 @@ def _check_model(config: Config) -> None:
             f"{name}.router_aux_coef": getattr(part, "router_aux_coef", 0)
             for name, part in vars(config).items()
         }
-        for key, value in (keys | {"rollout.router_replay": config.rollout.router_replay}).items():
+        for key, value in (
+            keys | {"rollout.router_replay": config.sampler and config.sampler.router_replay}
+        ).items():
             if value:
                 raise UserError(f"{key}: this has no effect, as {config.model.path} has no experts.")
 

@@ -2,16 +2,15 @@
 
 import hashlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-
-from treadle.trainer.data.prompts import Prompt
 
 
 class PromptOrder:
     """The prompts, epoch after epoch. A draw's number alone gives its prompt, so it is all the state."""
 
-    def __init__(self, prompts: Sequence[Prompt], *, shuffle: bool, seed: int) -> None:
+    def __init__(self, prompts: Sequence[Any], *, shuffle: bool, seed: int) -> None:
         self.prompts = prompts
         self._seed = seed if shuffle else None
         self._epoch, self._order = -1, np.arange(len(prompts))
@@ -19,7 +18,7 @@ class PromptOrder:
     def __len__(self) -> int:
         return len(self.prompts)
 
-    def __getitem__(self, draw: int) -> Prompt:
+    def __getitem__(self, draw: int) -> Any:
         epoch, index = divmod(draw, len(self))
         if self._seed is not None and epoch != self._epoch:
             self._epoch, self._order = (

@@ -1,0 +1,97 @@
+"""Finds and checks what a row holds: columns, messages and images."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from treadle.protocol import UserError
+from treadle.trainer.data.pictures import MARKER, Source, sources_of
+
+Row = dict[str, Any]
+Message = dict[str, Any]
+
+
+def lookup(row: Any, key: str) -> Any:
+    """A column, or with dots an entry inside one."""
+    if key in row:
+        return row[key]
+    for part in key.split("."):
+        row = row.get(part) if isinstance(row, dict) else None
+    return row
+
+
+def is_present(value: Any) -> bool:
+    return value is not None and not (isinstance(value, float) and math.isnan(value))  # pandas' missing value
+
+
+def missing(place: str, row: Row, column: str, key: str) -> UserError:
+    present = ", ".join(name for name, value in row.items() if value is not None) or "nothing"
+    return UserError(f"{place}: no value for {column!r}; the row has {present}. Add it, or set {key}.")
+
+
+def data_source(row: Row, source: str) -> str:
+    return str(row.get("data_source") or (Path(source).stem if os.path.exists(source) else source))  # noqa: PTH110
+
+
+def images_of(place: str, row: Row, source: str, text: Any, *, sees: bool) -> tuple[Source, ...]:
+    """`text` is what shows them, and `sees` whether the model takes any."""
+    if row.get("videos"):
+        raise UserError(f"{place}: the row has videos, and only text and images are supported.")
+    if row.get("images") and not sees:
+        raise UserError(f"{place}: the row has images, and treadle gives this model only text.")
+    if row.get("images"):
+        return sources_of(place, row["images"], Path(source).parent if os.path.isfile(source) else Path())  # noqa: PTH113
+    if sees and MARKER in str(text):
+        raise UserError(
+            f"{place}: the prompt shows {MARKER}, and the column 'images' has none; "
+            f"the row has {', '.join(row)}."
+        )
+    return ()
+
+
+def as_messages(
+    place: str, key: str, value: Any, *, role: str = "user", shows: bool = False
+) -> list[Message]:
+    """The value of the column `key`, as messages whose content is text. Text is one message of `role`."""
+    if isinstance(value, str):
+        if not value.strip():
+            raise UserError(f"{place}: {key!r} is empty.")
+        return [{"role": role, "content": encodable(place, value)}]
+    if not isinstance(value, list) or not value or not all(map(_is_message, value)):
+        raise UserError(
+            f"{place}: {key!r} must be text, or messages with a role and content, not {value!r:.80}."
+        )
+    return [_as_text(place, message, shows=shows) for message in value]
+
+
+def encodable(place: str, text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise UserError(f"{place}: the text holds half of a Unicode surrogate pair.") from None
+    return text
+
+
+def _as_text(place: str, message: dict[str, Any], *, shows: bool) -> dict[str, Any]:
+    # Parquet gives every message the fields of all the others, as nulls.
+    message = {name: part for name, part in message.items() if part is not None}
+    if isinstance(parts := message.get("content"), list):  # most templates would print the list itself
+        if shows:
+            parts = [
+                {"text": MARKER} if isinstance(x, dict) and x.get("type") == "image" else x for x in parts
+            ]
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+            raise UserError(
+                f"{place}: a message has a part that is not text. Images go in the column 'images'."
+            )
+        message["content"] = "".join(part["text"] for part in parts)
+    return message
+
+
+def _is_message(message: Any) -> bool:
+    return (
+        isinstance(message, dict)
+        and "role" in message
+        and (message.get("content"), message.get("tool_calls")) != (None, None)
+    )

@@ -144,7 +144,7 @@ def test_each_epoch_has_every_prompt_once_in_an_order_of_its_own(read):
         ('{"prompt": " ", "answer": 1}', "'prompt' is empty"),
         ('{"prompt": 5, "answer": 1}', "'prompt' must be text, or messages"),
         ('{"prompt": [{"from": "human", "value": "x"}], "answer": 1}', "'prompt' must be text, or messages"),
-        ('{"prompt": "\\ud83d", "answer": 1}', "the prompt holds half"),
+        ('{"prompt": "\\ud83d", "answer": 1}', "the text holds half"),
         ('{"prompt": "x", "answer": 1, "images": ["a.png"]}', "the row has images"),
         (json.dumps({"prompt": "x" * 236, "answer": 1}), "the prompt has 241 tokens, over the 240"),
     ],

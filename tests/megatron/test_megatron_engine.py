@@ -10,7 +10,16 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from rank_pool import RankPool
-from test_engine import CPU, PAIRED, WEIGHTED, make_batch, pair_batch, plain_pair_results
+from test_engine import (
+    CPU,
+    PAIRED,
+    WEIGHTED,
+    imitate,
+    make_batch,
+    pair_batch,
+    plain_imitation,
+    plain_pair_results,
+)
 from test_experts import routed_batch
 from test_vision import image_batch, plain_image_results
 from with_megatron import NEEDS_MEGATRON, on_cpu
@@ -193,6 +202,22 @@ def test_pairs_stay_whole(pool, tmp_path, layout):
         assert before["loss"] == metrics["loss"] == pytest.approx(loss, rel=1e-5)
     expected = {f"optimizer.{name}.exp_avg": value for name, value in expected.items()}
     torch.testing.assert_close(gradients(tmp_path), expected, rtol=1e-4, atol=5e-4)
+
+
+def imitate_and_save(_, teacher, student, layout, folder):
+    student = make(student, layout)
+    top = imitate(make(teacher, layout, trains=False), student)
+    student.save(folder)
+    return top
+
+
+@pytest.mark.parametrize("layout", [TP | PP, TP | CP], ids=str)
+def test_the_likeliest_ids_are_found_and_read_across_the_split_vocabulary(pool, tmp_path, layout):
+    paths = tiny_models.folder("qwen2"), tiny_models.folder()
+    top, expected = plain_imitation(*paths)
+    torch.testing.assert_close(pool.run(4, imitate_and_save, *paths, layout | SMALL, tmp_path), [top] * 4)
+    expected = {f"optimizer.{name}.exp_avg": value for name, value in expected.items()}
+    torch.testing.assert_close(gradients(tmp_path), expected, **CLOSE)
 
 
 def test_a_rank_whose_experts_get_no_token_keeps_in_step(pool, tmp_path):

@@ -186,6 +186,54 @@ def test_evaluate_reports_what_update_does_and_changes_nothing(loss):
     torch.testing.assert_close(ours, gradients(make_engine(), pair_batch(), loss)[0], rtol=0, atol=0)
 
 
+def matching(given):
+    return (given["topk_logp"] * given["target"].exp()).sum() + 0.5 * given["logp"].sum(), {}
+
+
+MATCHING = Loss(matching, ("logp", "topk_logp"), ("topk_ids", "target"))
+
+
+def imitate(teacher, student):
+    """The teacher's top 3, after a step of the student towards them."""
+    batch = make_batch()
+    top = teacher.infer(batch, [], top_k=3)
+    batch.set_flat("topk_ids", top.flat("topk_ids"))
+    batch.set_flat("target", top.flat("topk_logp"))
+    student.update(batch, MATCHING)
+    return top.flat("topk_logp"), top.flat("topk_ids").long()
+
+
+def plain_imitation(teacher_path, student_path):
+    """What `imitate` gives, and the student's gradient."""
+    batch, student = make_batch(), tiny_models.plain(student_path)
+    taught, own = (
+        torch.cat(
+            [model(row[None]).logits[0].roll(1, 0) / 0.7 for row in batch["tokens"].unbind()]
+        ).log_softmax(1)
+        for model in (tiny_models.plain(teacher_path).requires_grad_(False), student)
+    )
+    (logp, ids), mask = taught.topk(3), batch.flat("loss_mask")
+    given = {
+        "logp": own.gather(1, batch.flat("tokens")[:, None]),
+        "topk_logp": own.gather(1, ids),
+        "target": logp,
+    }
+    matching({name: values[mask] for name, values in given.items()})[0].backward()
+    found = {name: parameter.grad for name, parameter in student.named_parameters(prefix="model")}
+    return (logp * mask[:, None], ids * mask[:, None]), found
+
+
+def test_a_student_reads_its_log_probs_at_a_teacher_s_likeliest_ids():
+    top, expected = plain_imitation(tiny_models.folder("gemma2"), tiny_models.folder())
+    teacher = make_engine("gemma2", EngineOptions(micro_batch_tokens=20), temperature=0.7)
+    student = make_engine(temperature=0.7)
+    torch.testing.assert_close(imitate(teacher, student), top)
+    ours = {name: 10 * state["exp_avg"] for name, state in student.backend.optimizer.state().items()}
+    torch.testing.assert_close(ours, expected, rtol=1e-4, atol=2e-4)
+    with pytest.raises(ValueError, match="topk_logp needs"):
+        teacher.infer(make_batch(), ["topk_logp"])
+
+
 def test_steps_equal_adamw_with_weight_decay_and_clipping():
     engine = make_engine(options=TrainOptions(lr=1e-2, weight_decay=0.3, grad_clip=0.5, betas=(0.8, 0.9)))
     model = tiny_models.plain(tiny_models.folder())

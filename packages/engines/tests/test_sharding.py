@@ -23,15 +23,26 @@ from test_engine import (
     PAIRED,
     WEIGHTED,
     gradients,
+    imitate,
     make_batch,
     make_engine,
     pair_batch,
+    plain_imitation,
     plain_outputs,
     plain_pair_results,
 )
 from test_experts import plain_replay, routed_batch
 from test_lora import TIED_HEAD, peft_gradients
-from test_score import plain_scores, save_classifier, texts
+from test_score import (
+    RANKED,
+    pairs,
+    plain_ranking,
+    plain_scores,
+    save_classifier,
+    scorer,
+    starting_point,
+    texts,
+)
 from test_vision import image_batch, plain_image_results
 from torch.distributed.fsdp import FSDPModule
 
@@ -222,6 +233,43 @@ def test_a_sharded_classifier_scores_each_ranks_rows(pool, name, idle, tmp_path)
     for batch, found in pool.run(2, scores, tmp_path, idle):
         expected = plain_scores(model, batch) if len(batch) else torch.empty(0, 1)
         torch.testing.assert_close(found["score"], expected)
+
+
+def rank_pairs(rank, model, options, folder):
+    options = TrainOptions(grad_clip=None, lr=1e-2, micro_batch_tokens=30, **options)
+    engine = Engine(model, options, head="score", device=CPU, distributed=True)
+    batch = pairs() if options.sequence_parallel > 1 else (pairs()[:2], pairs()[2:])[rank]
+    engine.update(batch, RANKED)
+    engine.save(folder / "saved")
+    engine.export(folder / "out")
+    return whole_gradients(engine)
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "options"),
+    [("llama", {}, {"sequence_parallel": 2}), ("qwen2", {"lora_rank": 2}, {}), ("encoder", {}, {})],
+    ids=str,
+)
+def test_a_sharded_score_head_trains_as_on_one_rank(pool, name, model, options, tmp_path):
+    path = starting_point(tmp_path / "start", name)
+    alone = scorer(path, TrainOptions(grad_clip=None), **model)
+    expected, _ = gradients(alone, pairs(), RANKED)
+    for found in pool.run(
+        2, rank_pairs, ModelOptions(path=str(path), dtype="float32", **model), options, tmp_path
+    ):
+        torch.testing.assert_close(found, expected, **CLOSE)
+    alone.load(tmp_path / "saved")
+    torch.testing.assert_close(alone.infer(pairs(), ["score"])["score"], plain_ranking(tmp_path / "out")[0])
+
+
+def imitate_in_slices(_, teacher, student):
+    student = join(student, sequence_parallel=2)
+    return imitate(join(teacher, trains=False, sequence_parallel=2), student), whole_gradients(student)
+
+
+def test_ranks_that_split_passes_give_and_read_the_likeliest_ids(pool):
+    paths = tiny_models.folder("qwen2"), tiny_models.folder()
+    torch.testing.assert_close(pool.run(2, imitate_in_slices, *paths), [plain_imitation(*paths)] * 2, **CLOSE)
 
 
 def one_update(_, model):

@@ -26,10 +26,16 @@ class AdaptedWeights:
     """`exact` gives a whole tensor of the adapted model by name, and may be a call that all ranks make."""
 
     def __init__(
-        self, adapter: models.Adapter, options: models.ModelOptions, exact: Callable[[str], Tensor]
+        self,
+        adapter: models.Adapter,
+        options: models.ModelOptions,
+        exact: Callable[[str], Tensor],
+        classifier: bool,
     ) -> None:
         self._adapter, self._options, self._exact = adapter, options, exact
-        self._plain = models.empty_model(options, untied=adapter.on_tied_head)
+        self._plain = models.empty_model(options, untied=adapter.on_tied_head, classifier=classifier)
+        # A classifier's labels and pad id are in its config, and an adapter's folder has none.
+        self._exports_adapter = options.lora_export == "adapter" and not classifier
 
     def shapes(self, *, merged: bool) -> dict[str, Tensor]:
         """The adapter's parameters, or those of the plain model, without their values."""
@@ -40,7 +46,7 @@ class AdaptedWeights:
             yield name, (self._adapter.merged(name, self._exact) if merged else self._exact(name)).to(dtype)
 
     def export(self, path: Path, generation_config: object, *, writes: bool) -> None:
-        if self._options.lora_export == "adapter":
+        if self._exports_adapter:
             tensors = dict(self.tensors(torch.float32, merged=False))
             try:
                 if writes:

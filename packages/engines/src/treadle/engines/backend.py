@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.engines import checkpoint
+from treadle.engines import checkpoint, models
 from treadle.engines.experts import Balance
 from treadle.engines.memory import MemoryPlan
 from treadle.engines.optimizer import Optimizer
@@ -21,7 +21,7 @@ from treadle.engines.ranks import Ranks
 from treadle.engines.sharding import local
 from treadle.engines.ulysses import Ulysses
 
-# Takes a micro-batch and the hidden states at its sources; in training, returns its loss.
+# Takes a micro-batch and the hidden states or scores at its sources; in training, returns its loss.
 Finish = Callable[[MicroBatch, Tensor], Tensor | None]
 Tensors = Iterator[tuple[str, Tensor]]
 
@@ -31,7 +31,8 @@ _HOST = torch.device("cpu")
 class Backend(abc.ABC):
     """Runs, steps, exports, saves, loads and moves a network. It knows nothing of batches or losses."""
 
-    network: Any  # a module with `head` and `value_head`, as in `Network`
+    network: Any  # a module with `head` and `value_head`, as in `Network`, or one that gives scores
+    config: Any  # transformers' own
     optimizer: Optimizer | None
     memory: MemoryPlan
     packs: bool
@@ -39,7 +40,8 @@ class Backend(abc.ABC):
     balance: Balance | None = None  # for a mixture of experts, whose routing `run` adds to it
     merges = False  # whether `weights` and `send` give a model with an adapter as a plain one
 
-    def __init__(self, device: torch.device, ranks: Ranks) -> None:
+    def __init__(self, model: models.ModelOptions, device: torch.device, ranks: Ranks) -> None:
+        self._dtype = models.compute_dtype(model.dtype, device)
         self._device, self._ranks = device, ranks
         self._saving: list[Future[None]] = []
 

@@ -76,13 +76,14 @@ def _parts(model: PreTrainedModel, tensors: Iterable[tuple[str, Tensor]]) -> Ite
 
 @contextlib.contextmanager
 def _saving(model: PreTrainedModel, path: Path) -> Iterator[None]:
-    generation = model.generation_config
+    generation = getattr(model, "generation_config", None)  # a classifier has none
     try:
         # Some versions of transformers refuse to save a generation config that they load.
-        model.generation_config = type(generation)()
+        model.generation_config = generation and type(generation)()
         path.mkdir(parents=True, exist_ok=True)
         yield
-        generation.to_json_file(path / "generation_config.json")
+        if generation:
+            generation.to_json_file(path / "generation_config.json")
     except safetensors.SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from error
     finally:

@@ -6,7 +6,6 @@ import gc
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,23 +36,22 @@ class FsdpBackend(Backend):
         head: HeadKind,
         ranks: Ranks,
     ) -> None:
-        super().__init__(device, ranks)
-        self._dtype = models.compute_dtype(model.dtype, device)
+        super().__init__(model, device, ranks)
         self._sharding = Sharding(ranks.shards, device, self._dtype) if ranks.shards.size > 1 else None
         self._read = self._sharding.read if self._sharding else models.read_model
         self._lockstep = Lockstep()
-        trains = isinstance(options, TrainOptions)
+        trains, classifier = isinstance(options, TrainOptions), head == "score"
 
         if self._sharding:
-            loaded = models.place(self._read(model, self._dtype, classifier=head == "score"), device)
+            loaded = models.place(self._read(model, self._dtype, classifier=classifier), device)
         else:
-            loaded = models.read_placed(model, device, classifier=head == "score")
+            loaded = models.read_placed(model, device, classifier=classifier)
         with self._sharding.whole_shapes() if self._sharding else contextlib.nullcontext():
             adapter = models.Adapter(loaded, model) if model.has_adapter else None
-        self._adapted = AdaptedWeights(adapter, model, self._exact) if adapter else None
+        self._adapted = AdaptedWeights(adapter, model, self._exact, classifier) if adapter else None
         with self._sharding.streaming(loaded) if self._sharding else contextlib.nullcontext():
-            models.adapt(loaded, model, classifier=head == "score")
-            self.network = _network(loaded, head)
+            models.adapt(loaded, model, classifier=classifier)
+            self.network = Classifier(loaded) if classifier else Network(loaded, head)
             # What a checkpoint holds, also when a frozen engine reads one.
             self._trainable = [name for name, p in self.network.named_parameters() if p.requires_grad]
             if not trains:
@@ -61,7 +59,7 @@ class FsdpBackend(Backend):
             elif not self._trainable:
                 raise UserError(f"model.path: {model.path} has no trainable parameters.")
             costs = Costs.of(self.network) if trains else None
-        self.packs = models.packs(loaded)
+        self.config, self.packs = loaded.config, models.packs(loaded)
         coefficient = options.router_aux_coef if isinstance(options, TrainOptions) else 0.0
         self._routers = routers = models.routers_of(loaded, "router_aux_coef" if coefficient else None)
         self.balance = Balance(routers.layers, routers.experts, coefficient, device) if routers else None
@@ -72,10 +70,11 @@ class FsdpBackend(Backend):
             self.ulysses = Ulysses(ranks.sequence, self._lockstep)
 
         if adapter:
-            masters = {f"model.{name}": value for name, value in adapter.start.items() if trains}
+            start = {n: p.detach().float() for n, p in models.head_of(loaded).items()} if classifier else {}
+            masters = {f"model.{name}": value for name, value in (start | adapter.start).items() if trains}
             adapter.start = {}
         else:
-            masters = self._read_masters(model)
+            masters = self._read_masters(model, classifier)
         if self._sharding:
             self._sharding.wrap(self.network, masters, self._lockstep)
             costs = costs and costs.beside(self._sharding.working_bytes(self.network))
@@ -127,7 +126,7 @@ class FsdpBackend(Backend):
         with self._ranks.world.together():
             if self._adapted:
                 if self._ranks.replicas.rank == 0:
-                    self._adapted.export(path, model.generation_config, writes=writes)
+                    self._adapted.export(path, getattr(model, "generation_config", None), writes=writes)
             elif self._sharding:
                 first = {tensor: name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
                 named = [(n, t) for n, t in model.state_dict(keep_vars=True).items() if first[t] == n]
@@ -231,13 +230,11 @@ class FsdpBackend(Backend):
         masters = self.optimizer.masters if self.optimizer else {}
         return masters.get(f"model.{name}", tensor).detach().to(self._device)
 
-    def _read_masters(self, model: models.ModelOptions) -> dict[str, Tensor]:
+    def _read_masters(self, model: models.ModelOptions, classifier: bool) -> dict[str, Tensor]:
         """Reads the model again, since the file may hold more digits than it computes with."""
         named = self.network.named_parameters()
         rounded = [name for name, p in named if p.requires_grad and p.dtype != torch.float32]
-        exact = dict(self._read(model, torch.float32).named_parameters(prefix="model")) if rounded else {}
+        if not rounded:
+            return {}
+        exact = dict(self._read(model, torch.float32, classifier=classifier).named_parameters(prefix="model"))
         return {name: exact[name] for name in rounded}
-
-
-def _network(model: Any, head: HeadKind) -> Any:
-    return Classifier(model) if head == "score" else Network(model, head)

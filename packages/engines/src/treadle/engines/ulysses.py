@@ -70,7 +70,7 @@ class Ulysses:
 
     def join(self, values: Tensor, held: Tensor, length: int) -> Tensor:
         """Every rank's values for the tokens that it holds. A gradient flows only to this rank's."""
-        joined = values.new_zeros(length).index_put_((held,), values.detach())
+        joined = values.new_zeros(length, *values.shape[1:]).index_put_((held,), values.detach())
         self.add_up(joined)
         return joined.index_put((held,), values)
 

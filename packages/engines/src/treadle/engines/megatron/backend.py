@@ -45,11 +45,10 @@ class MegatronBackend(Backend):
         head: HeadKind,
         ranks: Ranks,
     ) -> None:
-        super().__init__(device, ranks)
-        self._dtype = models.compute_dtype(model.dtype, device)
+        super().__init__(model, device, ranks)
         self._head = head
-        text = models.load_config(model).get_text_config()
-        config = settings.transformer_config(text, options, self._dtype)
+        self.config = models.load_config(model, classifier=head == "score")
+        config = settings.transformer_config(self.config.get_text_config(), options, self._dtype)
         groups = self._groups = settings.process_groups(options, device)
         counts = options.layers_by_stage(config.num_layers)
         first = sum(counts[: groups.pp.rank()])
@@ -162,7 +161,8 @@ class MegatronBackend(Backend):
                 if key in masters:
                     masters[key][piece.own].copy_(tensor[piece.whole])
 
-        model = self._hollow = read_hollow(options, torch.float32 if trains else self._dtype, take)
+        dtype = torch.float32 if trains else self._dtype
+        model = self._hollow = read_hollow(options, dtype, take, classifier=self._head == "score")
         if self.network.tied and model.lm_head.weight is not model.get_input_embeddings().weight:
             raise UserError(
                 f"model.path: the config of {options.path} ties the output layer to the embeddings, but its "
@@ -173,7 +173,7 @@ class MegatronBackend(Backend):
 
     def _whole(self, held: dict[str, Tensor], dtype: torch.dtype) -> Tensors:
         """Each owner writes its pieces among zeros. The ranks add these up as bytes, which changes no bit."""
-        if self._head != "logp":
+        if self._head == "value":
             raise ValueError("on Megatron a critic has no output layer, so it is not sent or exported")
         for name, parameter in self.weights().items():
             tensor = torch.zeros(parameter.shape, dtype=dtype, device=self._device)

@@ -70,8 +70,8 @@ def _shares(stage: Stage) -> Iterator[Share]:
     if stage.output is not None and stage.output is not stage.embedding:
         pieces = _joined([(embeddings if stage.tied else "model.lm_head.weight", vocabulary)])
         yield Share(stage.output.weight, pieces, groups.dp_cp, counts=not stage.tied, tied=tied)
-    if stage.value_head is not None:
-        for name, parameter in stage.value_head.named_parameters(prefix="value_head"):
+    for prefix, head in {"value_head": stage.value_head, "model.score": stage.score}.items():
+        for name, parameter in head.named_parameters(prefix=prefix) if head else ():
             yield Share(parameter, [Piece(name)], groups.dp_cp, counts=groups.tp.rank() == 0)
 
 

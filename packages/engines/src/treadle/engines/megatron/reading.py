@@ -11,7 +11,9 @@ from treadle.engines import models
 from treadle.engines.sharding import one_tensor_at_a_time
 
 
-def read_hollow(options: models.ModelOptions, dtype: torch.dtype, take: Callable[[str, Tensor], None]) -> Any:
+def read_hollow(
+    options: models.ModelOptions, dtype: torch.dtype, take: Callable[[str, Tensor], None], *, classifier: bool
+) -> Any:
     """Shows `take` each parameter, under its name in a `Network`. The model keeps only their shapes."""
     parents: dict[nn.Module, tuple[nn.Module, str]] = {}
     emptied: set[Tensor] = set()
@@ -41,7 +43,7 @@ def read_hollow(options: models.ModelOptions, dtype: torch.dtype, take: Callable
         hooks.register_module_parameter_registration_hook(on_parameter),
         one_tensor_at_a_time(),
     ):
-        model = models.read_model(options, dtype)
+        model = models.read_model(options, dtype, classifier=classifier)
     for name, parameter in model.named_parameters(prefix="model"):
         empty(name, parameter)
     return model

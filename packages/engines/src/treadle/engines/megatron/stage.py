@@ -42,7 +42,7 @@ class Stage(nn.Module):
         super().__init__()
         self.config, self.groups, self.layers = config, groups, layers
         self.first, self.last = groups.pp.rank() == 0, groups.pp.rank() == groups.pp.size() - 1
-        whole = models.load_config(model)
+        whole = models.load_config(model, classifier=head == "score")
         text, self.sees = whole.get_text_config(), models.takes_images(whole)
         self.tower = _tower(model, config.params_dtype) if self.sees and self.first else None
         self.tied = whole.tie_word_embeddings and head == "logp"
@@ -60,21 +60,24 @@ class Stage(nn.Module):
             layer.layer_number = number + 1
             if config.num_moe_experts:
                 layer.mlp.set_layer_number(number + 1)
-        self.output = self.value_head = None
+        self.output = self.value_head = self.score = None
         if self.last and head == "logp":
             self.output = self.embedding if self.tied and self.first else self._vocabulary_table()
+        elif self.last and head == "score":
+            self.score = nn.Linear(
+                config.hidden_size, whole.num_labels, bias=False, dtype=config.params_dtype
+            )
         elif self.last:
             self.value_head = nn.Linear(config.hidden_size, 1)
-        for (
-            parameter
-        ) in self.parameters():  # the value head starts at zero, and the vocabulary's padding stays so
+        # The value head starts at zero, and the vocabulary's padding stays so.
+        for parameter in self.parameters():
             nn.init.zeros_(parameter)
 
     def set_input_tensor(self, received: list[Tensor | None]) -> None:
         self.decoder.set_input_tensor(received[0])
 
     def forward(self, micro: MicroBatch, balance: Balance | None) -> Tensor:
-        """On the last stage `[sources, features]`, and on the others what the next one takes."""
+        """On the last stage `[sources, features or labels]`, and on the others what the next one takes."""
         tokens, group = micro.inputs["input_ids"][0], self.groups.tp
         like = torch.empty(0, dtype=self.config.params_dtype, device=tokens.device)
         cos, sin = self.rotary(like, micro.inputs["position_ids"])
@@ -98,7 +101,8 @@ class Stage(nn.Module):
         hidden = tensor_parallel.gather_from_sequence_parallel_region(
             hidden, tensor_parallel_output_grad=False, group=group
         )
-        return hidden[:, 0].index_select(0, micro.sources)
+        hidden = hidden[:, 0].index_select(0, micro.sources)
+        return hidden if self.score is None else self.score(hidden)
 
     def head(self, temperature: float) -> Head:
         assert self.output is not None

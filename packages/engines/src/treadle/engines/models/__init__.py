@@ -2,6 +2,7 @@
 
 from treadle.engines.models.attention import Attend, cache_bytes_per_token, packed_inputs, packs, single_row
 from treadle.engines.models.blocks import Recomputation, blocks_of, compile_blocks, compiles
+from treadle.engines.models.classifying import head_of
 from treadle.engines.models.device import collectives, compute_dtype, default_device, free_memory
 from treadle.engines.models.host import share_host, usable_cpus
 from treadle.engines.models.loading import (
@@ -17,6 +18,7 @@ from treadle.engines.models.loading import (
     read_model,
     read_placed,
     stop_ids,
+    with_score_head,
 )
 from treadle.engines.models.lora import Adapter
 from treadle.engines.models.probing import agree, probe_tokens
@@ -48,6 +50,7 @@ __all__ = [
     "free_memory",
     "grid_positions",
     "has_experts",
+    "head_of",
     "load_config",
     "load_model",
     "load_tokenizer",
@@ -66,4 +69,5 @@ __all__ = [
     "takes_images",
     "tower_of",
     "usable_cpus",
+    "with_score_head",
 ]

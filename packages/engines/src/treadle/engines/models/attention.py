@@ -116,10 +116,18 @@ def _attention(
 
 @torch.no_grad()
 def _try_packing(model: PreTrainedModel) -> None:
-    """Raises unless two rows that share a prefix give the same logits packed as apart."""
+    """Raises unless two rows that share a prefix give the same outputs packed as apart."""
+
+    def outputs(**inputs: Any) -> Tensor:
+        """`[tokens, features]`. A classifier has logits for only one token, so it shows its states."""
+        if not hasattr(model, "score"):
+            return model(**inputs).logits[0]
+        wanted = inputs.pop("logits_to_keep", slice(None))
+        return model.base_model(**inputs).last_hidden_state[0, wanted]
+
     tokens = probe_tokens(model, 9)
     rows = [[0, 1, 2, 3, 4, 5], [0, 1, 6, 7, 8]]
-    first, second = (model(input_ids=tokens[None, row], use_cache=False).logits[0] for row in rows)
+    first, second = (outputs(input_ids=tokens[None, row], use_cache=False) for row in rows)
     segments = Segments.from_counts(
         torch.tensor([0, 1, *rows[0], *rows[1]]), [2, 6, 5], [2, 4, 3], tokens.device
     )
@@ -132,7 +140,7 @@ def _try_packing(model: PreTrainedModel) -> None:
 
     _use(model, _NAME)
     kept = torch.arange(1, 9, device=tokens.device)
-    packed = model(**packed_inputs(tokens, positions, attend), logits_to_keep=kept).logits[0]
+    packed = outputs(**packed_inputs(tokens, positions, attend), logits_to_keep=kept)
     if not agree(packed, torch.cat([first[1:], second[2:]]), model.dtype):
         raise NotImplementedError("packed rows give other logits")
 
@@ -141,7 +149,7 @@ def _try_packing(model: PreTrainedModel) -> None:
         return embeddings.index_fill(1, kept[1:5], torch.nan)
 
     with model.get_input_embeddings().register_forward_hook(poison):
-        if model(**packed_inputs(tokens, positions, attend)).logits[0, 6:].isnan().any():
+        if outputs(**packed_inputs(tokens, positions, attend))[6:].isnan().any():
             raise NotImplementedError("one row leaks into the next")
 
     # A short input shows neither of these.

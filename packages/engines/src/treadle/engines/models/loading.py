@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor
 
 from treadle.engines.models.attention import keep_soft_cap, packs, plug_in_attention
+from treadle.engines.models.classifying import head_of, scores_last_token, start_head
 from treadle.engines.models.device import compute_dtype
 from treadle.engines.models.fusion import fuse_layers, fuse_rotations
 from treadle.engines.models.lora import Adapter, on_shared_base, quantize
@@ -101,8 +102,31 @@ def load_tokenizer(options: ModelOptions) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
+def with_score_head(options: ModelOptions) -> ModelOptions:
+    """The options of a classifier that is to train. It reads no weights, and refuses a family that has none.
+
+    A model that is no classifier yet gets a head of one label, and the id that its tokenizer pads with.
+    """
+    config = load_config(options, classifier=True)
+    has_head = any(name.endswith("SequenceClassification") for name in config.architectures or ())
+    if has_head and "num_labels" not in options.overrides:
+        return options
+    overrides: dict[str, Any] = {"num_labels": 1, "problem_type": None} | options.overrides
+    if not has_head and hasattr(text := config.get_text_config(), "pad_token_id"):
+        tokenizer = load_tokenizer(options)
+        pad = {"pad_token_id": tokenizer.pad_token_id if tokenizer.pad_token else tokenizer.eos_token_id}
+        if text is config:
+            overrides = pad | overrides
+        else:
+            overrides["text_config"] = pad | overrides.get("text_config", {})
+    return replace(options, overrides=overrides)
+
+
 def read_model(options: ModelOptions, dtype: torch.dtype, *, classifier: bool = False) -> PreTrainedModel:
-    """The model as transformers gives it: on the CPU, and in eval mode, so without dropout."""
+    """The model as transformers gives it: on the CPU, and in eval mode, so without dropout.
+
+    A classifier whose `num_labels` is overridden gets a new head, unless the files have one that fits.
+    """
     config = load_config(options, classifier=classifier)
     with _reading(options):
         model, report = _auto_class(config, classifier).from_pretrained(
@@ -113,11 +137,15 @@ def read_model(options: ModelOptions, dtype: torch.dtype, *, classifier: bool = 
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # they are reported below
         )
-    if missing := sorted(report["missing_keys"]):
+    absent, misshapen = set(report["missing_keys"]), {name for name, *_ in report["mismatched_keys"]}
+    new: set[str] = set()
+    if classifier and "num_labels" in options.overrides:
+        start_head(model, new := head_of(model).keys() & (absent | misshapen))
+    if missing := sorted(absent - new):
         raise UserError(
             f"model.path: {options.path} lacks {len(missing)} of its weights, such as {missing[0]}."
         )
-    if misfits := sorted(name for name, *_ in report["mismatched_keys"]):
+    if misfits := sorted(misshapen - new):
         raise UserError(
             f"model.path: in {options.path}, {misfits[0]} has another shape than the config says."
         )
@@ -126,19 +154,19 @@ def read_model(options: ModelOptions, dtype: torch.dtype, *, classifier: bool = 
     return model
 
 
-def empty_model(options: ModelOptions, *, untied: bool = False) -> PreTrainedModel:
+def empty_model(options: ModelOptions, *, untied: bool = False, classifier: bool = False) -> PreTrainedModel:
     """The plain model on the meta device, in float32. With `untied`, its output layer has its own weight."""
-    config = load_config(options)
+    config = load_config(options, classifier=classifier)
     if untied:
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     with _reading(options), torch.device("meta"):
-        return _auto_class(config, False).from_config(
+        return _auto_class(config, classifier).from_config(
             config, dtype=torch.float32, trust_remote_code=options.trust_remote_code
         )
 
 
 def read_placed(options: ModelOptions, device: torch.device, *, classifier: bool = False) -> PreTrainedModel:
-    """The whole model on `device`. Those that are to get an adapter share their parameters."""
+    """The whole model on `device`. Language models that are to get an adapter share their parameters."""
     dtype = compute_dtype(options.dtype, device)
 
     def read() -> PreTrainedModel:
@@ -147,8 +175,8 @@ def read_placed(options: ModelOptions, device: torch.device, *, classifier: bool
             quantize(model, device)
         return place(model, device)
 
-    key = (options.path, repr(options.overrides), options.quantize, dtype, device, classifier)
-    return on_shared_base(key, read) if options.has_adapter else read()
+    key = (options.path, repr(options.overrides), options.quantize, dtype, device)
+    return on_shared_base(key, read) if options.has_adapter and not classifier else read()
 
 
 def load_model(options: ModelOptions, device: torch.device) -> PreTrainedModel:
@@ -173,7 +201,7 @@ def adapt(model: PreTrainedModel, options: ModelOptions, *, classifier: bool = F
     if not classifier and not is_causal(model):
         raise UserError(f"model.path: the tokens of {options.path} see later ones, so it is no causal model.")
     keep_soft_cap(model)
-    if not classifier:
+    if not classifier or scores_last_token(model):
         take_over_routers(model)
         plug_in_attention(model)
     if takes_images(model.config):

@@ -76,7 +76,7 @@ class Adapter:
         self._model = model
         key = "model.lora_adapter" if options.lora_adapter else "model.lora_targets"
         dtype, head = model.dtype, model.get_output_embeddings()
-        tied = head.weight is model.get_input_embeddings().weight
+        tied = head is not None and head.weight is model.get_input_embeddings().weight
         try:
             self._config = _read_config(options) if options.lora_adapter else _new_config(model, options)
             saved = peft.load_peft_weights(options.lora_adapter, "cpu") if options.lora_adapter else None

@@ -2,12 +2,14 @@
 
 import importlib
 import importlib.metadata
+import sys
 from typing import Any
 
 import torch
 
 from treadle.engines import models
 from treadle.engines.backend import Backend
+from treadle.engines.megatron.keys import refused_key
 from treadle.engines.network import HeadKind
 from treadle.engines.options import EngineOptions, TrainOptions
 from treadle.engines.ranks import Ranks
@@ -44,13 +46,21 @@ def open_backend(
 
 
 def _adapt_to_ascend() -> None:
-    """Importing MegatronAdaptor, the base layer of MindSpeed, turns Megatron's CUDA calls into the NPU's."""
+    """Importing MegatronAdaptor, the base layer of MindSpeed, turns Megatron's CUDA calls into the NPU's.
+
+    It comes before Megatron, which decorates its functions with what the adaptor replaces.
+    """
+    # It puts each --option of the process, such as a Ray worker's, into every TransformerConfig.
+    arguments, sys.argv = sys.argv, sys.argv[:1]
     try:
         importlib.import_module("megatron_adaptor")
-    except ImportError as error:
+    except Exception as error:  # a patch for another version of Megatron fails in any way
         raise UserError(
-            f"backend: on an NPU, Megatron needs MindSpeed's MegatronAdaptor, which does not import: {error}"
+            "backend: on an NPU, Megatron needs MindSpeed's MegatronAdaptor, from its branch for "
+            f"megatron-core {importlib.metadata.version('megatron-core')}. It does not import: {error!r}"
         ) from error
+    finally:
+        sys.argv = arguments
 
 
 def _objection(model: models.ModelOptions, options: EngineOptions) -> str | None:
@@ -71,7 +81,7 @@ def _objection(model: models.ModelOptions, options: EngineOptions) -> str | None
         importlib.metadata.version("megatron-core")
     except importlib.metadata.PackageNotFoundError:
         return "backend: megatron-core is not installed. On Python 3.12 or later, install treadle[megatron]."
-    return None
+    return refused_key(text, options)
 
 
 def _unknown_feature(text: Any) -> str | None:

@@ -27,6 +27,8 @@ class DistributedOptimizer(Optimizer):
     ) -> None:
         super().__init__({name: shares[name].parameter for name in masters}, masters, options, ranks)
         self._shares = shares
+        # A rank adds up gradients also for the parameters whose masters it lacks.
+        self._buffers = {n: torch.empty(s.parameter.shape) for n, s in shares.items() if s.parameter.is_cpu}
         for name in shares.keys() - masters.keys():
             shares[name].parameter.register_post_accumulate_grad_hook(functools.partial(self._collect, name))
 
@@ -49,11 +51,3 @@ class DistributedOptimizer(Optimizer):
                 gradients[name] = gradient
                 counted += [gradient] * share.counts
         return math.hypot(*self._ranks.world.gather(float(torch.nn.utils.get_total_norm(counted))))
-
-    def _collect(self, name: str, parameter: Tensor) -> None:
-        gradient, parameter.grad = parameter.grad, None
-        assert gradient is not None
-        if name in self._gradients:
-            self._gradients[name] += gradient
-        else:
-            self._gradients[name] = gradient.float().contiguous()

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 
 import torch
 
@@ -10,18 +11,16 @@ from treadle.engines.models.host import host_memory
 
 def default_device() -> torch.device:
     """A CUDA GPU, else an Ascend NPU, else the CPU."""
-    if torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    if importlib.util.find_spec("torch_npu"):
+    cuda = torch.cuda.is_available()
+    # Once MindSpeed has loaded, `torch.cuda` answers for the NPU.
+    if "torch_npu" in sys.modules or (not cuda and importlib.util.find_spec("torch_npu")):
         npu = importlib.import_module("torch_npu").npu
         if npu.is_available():
-            for side in (
-                "HOST",
-                "NPU",
-            ):  # HCCL's ports are fixed, and an engine and a server may share a device
+            # HCCL's ports are fixed, and an engine and a server may share a device.
+            for side in ("HOST", "NPU"):
                 os.environ.setdefault(f"HCCL_{side}_SOCKET_PORT_RANGE", "auto")
             return torch.device("npu", npu.current_device())
-    return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
 
 
 def collectives(device: torch.device) -> str:

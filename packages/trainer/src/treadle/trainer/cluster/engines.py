@@ -34,9 +34,11 @@ class EngineHandle:
     async def start(self, settings: Mapping[str, Any]) -> None:
         await self._each(lambda worker: worker.add_engine(self.role, self.options, settings))
 
-    async def infer(self, batch: DataProto, outputs: Collection[str]) -> DataProto:
+    async def infer(self, batch: DataProto, outputs: Collection[str], top_k: int = 0) -> DataProto:
         with self.metrics.timing(_INFER_PHASE.get(self.role, self.role)):
-            rows, parts = await self._split(batch, None, lambda w, part: w.infer(self.role, part, outputs))
+            rows, parts = await self._split(
+                batch, None, lambda w, part: w.infer(self.role, part, outputs, top_k)
+            )
             return parts[0] if len(parts) == 1 else DataProto.concat(parts)[np.concatenate(rows).argsort()]
 
     async def update(self, batch: DataProto, loss: Loss) -> Metrics:

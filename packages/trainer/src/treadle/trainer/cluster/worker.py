@@ -76,8 +76,8 @@ class Worker:
             Engine, options=options, device=self._device, distributed=distributed, **settings
         )
 
-    async def infer(self, role: Role, batch: DataProto, outputs: Collection[str]) -> DataProto:
-        return await on_compute_thread(self._engines[role].infer, _with_fields(batch, ()), outputs)
+    async def infer(self, role: Role, batch: DataProto, outputs: Collection[str], top_k: int) -> DataProto:
+        return await on_compute_thread(self._engines[role].infer, _with_fields(batch, ()), outputs, top_k)
 
     async def update(self, role: Role, batch: DataProto, loss: Loss, lr: float | None) -> Metrics:
         return await on_compute_thread(self._engines[role].update, _with_fields(batch, loss.fields), loss, lr)

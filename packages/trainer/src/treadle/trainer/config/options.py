@@ -157,7 +157,8 @@ class RunConfig:
             if isinstance(options := getattr(self, section.name), EngineOptions):
                 try:
                     options.check_ranks(cluster.own_workers[cluster.home_of(section.name)])
-                    check_adapter_layout(self.model, options)
+                    for model in self.models_of(section.name):
+                        check_adapter_layout(model, options)
                 except ValueError as error:
                     raise UserError(f"{section.name}.{error}") from None
 
@@ -166,7 +167,12 @@ class RunConfig:
         for section in fields(self):
             options = getattr(self, section.name)
             if isinstance(options, EngineOptions) and options.backend == "megatron":
-                megatron.check_model(self.model, options, f"{section.name}.")
+                for model in self.models_of(section.name):
+                    megatron.check_model(model, options, f"{section.name}.")
+
+    def models_of(self, section: str) -> list[ModelOptions]:
+        """Those that run with the engine options in `section`."""
+        return [self.model]
 
     @property
     def epochs(self) -> float:

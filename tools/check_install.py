@@ -93,7 +93,7 @@ def test_pip_installs_a_command_that_trains(source: str, checkout: Path, venv: P
     shutil.rmtree(checkout)
 
     # Triton comes only with torch's CUDA build, and the others are extras.
-    absent = ["triton", "megatron", *["ray"] * ("[ray]" not in source)]
+    absent = ["triton", "megatron", "mlflow", "tensorboard", "wandb", *["ray"] * ("[ray]" not in source)]
     installed = json.loads(run(venv / "bin/python", "-c", INSPECT, *absent, cwd=tmp_path))
     assert Path(installed["root"]).is_relative_to(venv)
     assert set(installed["builds"]) == BUILDS

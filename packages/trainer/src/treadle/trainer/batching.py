@@ -1,7 +1,8 @@
 """Turns scored episodes into a batch, and into what the controller keeps of them."""
 
+import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,6 +14,27 @@ from treadle.rollout import Score, Transcript
 from treadle.trainer.config import Needs
 from treadle.trainer.data import Prompt
 from treadle.trainer.episodes import Episode
+
+
+class PackedRow(NamedTuple):
+    """A row's tokens, with who wrote each, in a form that is quick to send."""
+
+    start: int  # the prompt's tokens are left out, if the row begins with them
+    tokens: bytes  # int32; one that was not sampled has its bits flipped, which makes it negative
+
+    @classmethod
+    def of(cls, row: Transcript, prompt: np.ndarray) -> "PackedRow":
+        tokens = np.array(row.tokens, np.int32)
+        start = len(prompt) if np.array_equal(tokens[: len(prompt)], prompt) else 0
+        return cls(start, np.where(row.sampled, tokens, ~tokens)[start:].tobytes())
+
+    def spans(self) -> Iterator[tuple[slice, list[int], bool]]:
+        """Each stretch that one side wrote: its place in the row, its tokens, and whether it was sampled."""
+        tokens = np.frombuffer(self.tokens, np.int32)
+        edges = [0, *(np.flatnonzero(np.diff(tokens >= 0)) + 1).tolist(), len(tokens)]
+        for begin, end in itertools.pairwise(edges if len(tokens) else ()):
+            part, sampled = tokens[begin:end], bool(tokens[begin] >= 0)
+            yield slice(self.start + begin, self.start + end), (part if sampled else ~part).tolist(), sampled
 
 
 class Outcome(NamedTuple):
@@ -28,9 +50,10 @@ class Outcome(NamedTuple):
     version: int | None  # of the weights that chose its first token
     counts: dict[str, int]  # of an agent's turns and calls
     messages: str  # an agent's conversation as JSON, which costs the controller nothing to receive
+    rows: tuple[PackedRow, ...] = ()  # only of the few groups that samples/ may record
 
     @classmethod
-    def of(cls, episode: Episode) -> "Outcome":
+    def of(cls, episode: Episode, *, with_rows: bool = False) -> "Outcome":
         prompt = replace(episode.prompt, images=()) if episode.prompt.images else episode.prompt
         return cls(
             *(episode.group, prompt, episode.response, episode.score, episode.failure),
@@ -39,6 +62,7 @@ class Outcome(NamedTuple):
             next((version for row in episode.rows for version in row.versions if version >= 0), None),
             episode.counts,
             json.dumps(episode.messages, default=str) if episode.messages else "",
+            tuple(PackedRow.of(row, prompt.tokens) for row in episode.rows) if with_rows else (),
         )
 
     def as_sample(self, prompt: str) -> dict[str, Any]:
@@ -68,7 +92,8 @@ def as_group(episodes: list[Episode], needs: Needs | None) -> Group:
     """Without `needs` the episodes are not for training, and the batch is empty."""
     sampled = len(episodes) - needs.greedy_scores if needs else 0
     batch = as_batch(episodes[:sampled], episodes[sampled:], needs or Needs())
-    return Group(batch, list(map(Outcome.of, episodes)))
+    with_rows = bool(needs and needs.transcripts)
+    return Group(batch, [Outcome.of(episode, with_rows=with_rows) for episode in episodes])
 
 
 def join_groups(groups: Sequence[Group]) -> DataProto:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from treadle.protocol import Metrics
 from treadle.trainer.batching import Outcome
+from treadle.trainer.report.illnesses import SAME_REWARDS
 
 
 class StepMetrics:
@@ -51,6 +52,7 @@ def training_metrics(episodes: Sequence[Outcome], trained: int, version: int, se
     return {
         **spread("critic/score", figures.pop("score", [])),
         **{f"reward/{name}/mean": statistics.fmean(values) for name, values in figures.items()},
+        **_same_rewards(episodes),
         **spread("training/staleness", [version - first for first in oldest]),
         "training/responses": trained,
         "reward/failures": sum(episode.score is None for episode in episodes),
@@ -79,6 +81,16 @@ def validation_metrics(episodes: Sequence[Outcome], n: int) -> Metrics:
         metrics[f"val-aux/{source}/response_length/mean"] = statistics.fmean(e.response_length for e in part)
         metrics[f"val-aux/{source}/reward/failures"] = sum(episode.score is None for episode in part)
     return metrics
+
+
+def _same_rewards(episodes: Sequence[Outcome]) -> Metrics:
+    """The share of groups whose responses all got one score, among those with several."""
+    groups = defaultdict(list)
+    for episode in episodes:
+        if episode.score:
+            groups[episode.group].append(episode.score["score"])
+    same = [min(scores) == max(scores) for scores in groups.values() if len(scores) > 1]
+    return {SAME_REWARDS: statistics.fmean(same)} if same else {}
 
 
 def _agent_metrics(episodes: Sequence[Outcome]) -> Metrics:

@@ -3,12 +3,14 @@
 import collections
 import datetime
 import statistics
+from collections.abc import Callable
 from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
 from treadle.protocol import Metrics
+from treadle.trainer.report import as_text
 
 _SHOWN = {
     "critic/score/mean": "reward {:.3f}",
@@ -23,7 +25,9 @@ _SHOWN = {
 class Display:
     """A line for each step and, in a terminal, a live bar below the lines."""
 
-    def __init__(self) -> None:
+    def __init__(self, hide: Callable[[str], str] = str) -> None:
+        """`hide` takes the secrets out of a message."""
+        self._hide = hide
         # Messages quote files and rewards, whose text must not be read as markup.
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         columns = (SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
@@ -42,11 +46,11 @@ class Display:
         if not self._bar.disable:
             self._bar.stop()
 
-    def say(self, message: str) -> None:
-        self._console.print(message)
+    def say(self, message: str, style: str | None = None) -> None:
+        self._console.print(as_text(self._hide(message)), style=style)
 
     def warn(self, message: str) -> None:
-        self._console.print(f"warning: {message}", style="yellow")
+        self.say(f"warning: {message}", style="yellow")
 
     def step(self, step: int, total: int, metrics: Metrics) -> None:
         status = "training"
@@ -70,7 +74,7 @@ class Display:
             self.say("  ".join(parts))
         for name, value in metrics.items():
             if name.startswith("val-core/"):
-                self._console.print(f"step {step}  {name} {value:.3f}", style="bold")
+                self.say(f"step {step}  {name} {value:.3f}", style="bold")
             elif name.endswith("/skipped_updates") and value:
                 self.warn(
                     f"The {name.partition('/')[0]}'s gradient was not finite, so its update was skipped."

@@ -1,6 +1,7 @@
 """The feed of a run that samples its responses, and scores them."""
 
 import contextlib
+import math
 import statistics
 import time
 from collections import defaultdict
@@ -8,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from treadle.protocol import DataProto, Sampling
-from treadle.trainer.batching import Group, Outcome, join_groups
+from treadle.trainer.batching import Group, join_groups
 from treadle.trainer.checkpoints import Checkpoints
 from treadle.trainer.cluster import Cluster, Samplers
 from treadle.trainer.config import Config, Needs
@@ -18,6 +19,7 @@ from treadle.trainer.feed import Feed, Measure
 from treadle.trainer.metrics import training_metrics, validation_metrics
 from treadle.trainer.record import Record
 from treadle.trainer.run import Run, open_with
+from treadle.trainer.samples import plain_samples, trained_samples
 from treadle.trainer.scoring import RewardWatch
 from treadle.trainer.stream import Stream
 from treadle.trainer.tasks import all_of
@@ -60,7 +62,7 @@ class Rollouts(Feed):
 
     async def start(self, checkpoints: Checkpoints) -> int:
         await self._samplers.start(self.inputs)
-        self._stream = Stream(self._config, self._needs, self.inputs.train, self._play)
+        self._stream = Stream(self._config, self._needs, self.inputs.train, self._play_to_train)
         self._cleanup.push_async_callback(self.close)
         steps = self._stream.last_step(0)
         checkpoints.add_part("stream", self._stream)
@@ -73,7 +75,7 @@ class Rollouts(Feed):
         with self._record.metrics.timing("gen"):
             batch, self._episodes = await self._stream.next(step)
         self._watch.end_round(training=True)
-        self._trained = len(batch)
+        self._batch = batch  # the app adds the advantages to it
         return batch
 
     async def make_room(self) -> None:
@@ -85,12 +87,15 @@ class Rollouts(Feed):
 
     async def end_step(self, step: int, began: float) -> None:
         await self.publish(step)
-        metrics = training_metrics(self._episodes, self._trained, step - 1, time.perf_counter() - began)
+        batch = self._batch
+        del self._batch  # it is large, and the next is on its way
+        metrics = training_metrics(self._episodes, len(batch), step - 1, time.perf_counter() - began)
         if not self._config.has_reward:
             metrics = {name: value for name, value in metrics.items() if not name.startswith("critic/score/")}
         self._record.metrics.log(metrics | {"training/epoch": self._stream.epoch})
         if count := self._config.run.samples_per_step:
-            self._write_samples("train", step, self._episodes[:count])
+            samples = trained_samples(self._episodes, batch, count, self.inputs.tokenizer.decode)
+            self._record.write_samples("train", step, samples)
 
     async def validate(self, step: int, measure: Measure | None) -> float | None:
         """The score is the mean reward of all responses that have one, or without a reward `measure`'s."""
@@ -103,7 +108,7 @@ class Rollouts(Feed):
         )
         episodes = [outcome for group in groups for outcome in group.outcomes]
         self._watch.end_round(training=False)
-        self._write_samples("val", step, episodes)
+        self._record.write_samples("val", step, plain_samples(episodes, self.inputs.tokenizer.decode))
         score = None
         if measure:
             sources = defaultdict(list)
@@ -121,15 +126,20 @@ class Rollouts(Feed):
     async def close(self) -> None:
         await self._stream.close()
 
+    async def _play_to_train(
+        self, number: int, prompt: Prompt, samplings: Sequence[Sampling], seed: object, needs: Needs | None
+    ) -> Group:
+        """Twice the groups that samples/ takes send their tokens, since some are filtered out or late."""
+        run = self._config.run
+        if needs and number % run.prompts_per_step < 2 * math.ceil(
+            run.samples_per_step / self._config.rollout.n
+        ):
+            needs = replace(needs, transcripts=True)
+        return await self._play(number, prompt, samplings, seed, needs)
+
     async def _play(
         self, number: int, prompt: Prompt, samplings: Sequence[Sampling], seed: object, needs: Needs | None
     ) -> Group:
         group = await self._samplers.play(number, prompt, samplings, seed, needs)
         self._watch.note(group.outcomes[: len(samplings)])  # not the data's own answer
         return group
-
-    def _write_samples(self, split: str, step: int, episodes: Sequence[Outcome]) -> None:
-        prompts = {episode.group: episode.prompt.tokens.tolist() for episode in episodes}
-        texts = {group: self.inputs.tokenizer.decode(tokens) for group, tokens in prompts.items()}
-        samples = (episode.as_sample(texts[episode.group]) for episode in episodes)
-        self._record.folder.write_samples(split, step, samples)

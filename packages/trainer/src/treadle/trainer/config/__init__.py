@@ -14,11 +14,12 @@ from treadle.trainer.config.options import (
     RolloutOptions,
     RunConfig,
     RunOptions,
+    TrackingOptions,
     ValidationOptions,
     refuse_unused,
 )
 from treadle.trainer.config.reading import load_config
-from treadle.trainer.config.showing import as_plain, as_yaml, describe_keys
+from treadle.trainer.config.showing import as_plain, as_yaml, describe_keys, fit_to_show, secrets_of
 
 __all__ = [
     "ActorOptions",
@@ -37,10 +38,13 @@ __all__ = [
     "RolloutOptions",
     "RunConfig",
     "RunOptions",
+    "TrackingOptions",
     "ValidationOptions",
     "as_plain",
     "as_yaml",
     "describe_keys",
+    "fit_to_show",
     "load_config",
     "refuse_unused",
+    "secrets_of",
 ]

@@ -133,6 +133,17 @@ class RunOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TrackingOptions:
+    """Where else the metrics go."""
+
+    to: tuple[Literal["tensorboard", "wandb", "mlflow"], ...] = option(
+        (), "Any of tensorboard, wandb and mlflow. Each is an extra of the same name."
+    )
+    project: str = option("treadle", "W&B's project, and MLflow's experiment.", min_length=1)
+    name: str | None = option(None, "The run's name there; null is the name of run.dir.", min_length=1)
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunConfig:
     """The sections of every run. An app adds its own to those of a subclass."""
 
@@ -143,12 +154,15 @@ class RunConfig:
     data: DataOptions
     cluster: ClusterOptions = field(default_factory=ClusterOptions)
     run: RunOptions = field(default_factory=RunOptions)
+    tracking: TrackingOptions = field(default_factory=TrackingOptions)
 
     def __post_init__(self) -> None:
         if not self.data.train:
             raise UserError("data.train: name at least one file or hub id.")
         if not self.data.val:
             refuse_unused(self, "run", "without data.val", "keep_best")
+        if not self.tracking.to:
+            refuse_unused(self, "tracking", "without tracking.to", "project", "name")
         cluster = self.cluster
         if cluster.kind == "local":
             others = {declared.name for declared in fields(cluster)} - {"kind", "max_restarts"}
@@ -298,6 +312,7 @@ class Needs:
     reward_parts: tuple[str, ...] = ()
     filter_by: str | None = None  # an entry of the score that must vary within a group
     filter_rounds: int = 1
+    transcripts: bool = False  # the controller gets the tokens too, for samples/
     bulk: tuple[str, ...] = ()  # fields that only engines read, and that need not pass through the controller
 
 

@@ -9,16 +9,31 @@ from typing import Any
 import yaml
 
 from treadle.trainer.config.reading import Dumper, keys_of
+from treadle.trainer.report import as_text
+from treadle.trainer.tracking import Secrets
 
 
-def as_plain(value: Any) -> Any:
-    """A config as dicts, lists and scalars."""
+def as_plain(config: Any) -> Any:
+    """A config as dicts, lists and scalars, without its secrets."""
+    return secrets_of(config).config
+
+
+def secrets_of(config: Any) -> Secrets:
+    return Secrets(_plain(config))
+
+
+def fit_to_show(message: str, config: Any = None) -> str:
+    """Without secrets, and without characters that a terminal would obey."""
+    return as_text(secrets_of(config).hide(message))
+
+
+def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return {field.name: as_plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, dict):
-        return {name: as_plain(item) for name, item in value.items()}
-    if isinstance(value, tuple):
-        return list(map(as_plain, value))
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, tuple | list):
+        return list(map(_plain, value))
     if callable(value):
         return f"{getattr(value, '__module__', '')}:{getattr(value, '__qualname__', type(value).__name__)}"
     return str(value) if isinstance(value, Path) else value
@@ -39,6 +54,6 @@ def describe_keys(schema: type) -> list[tuple[str, str, str]]:
         for kind in (key.type, *typing.get_args(key.type)):
             if typing.get_origin(kind) is typing.Literal:
                 meaning += f" One of: {', '.join(map(str, typing.get_args(kind)))}."
-        shown = "required" if default is dataclasses.MISSING else json.dumps(as_plain(default)).strip('"')
+        shown = "required" if default is dataclasses.MISSING else json.dumps(_plain(default)).strip('"')
         rows.append((name, shown, meaning))
     return rows

@@ -77,9 +77,10 @@ class Checkpoint:
         advice = "To start a new run, set another run.dir."
         if (was := self.state.get("command", "ppo")) != command:
             raise UserError(f"run.dir: {self.path} is of `treadle {was}`. {advice}")
+        saved = as_plain(self.state["config"])  # an older run saved its secrets
         for key in _FIXED:
             section, name = key.split(".")
-            was, now = (tree.get(section, {}).get(name) for tree in (self.state["config"], config))
+            was, now = (tree.get(section, {}).get(name) for tree in (saved, config))
             moved = now and str(was).startswith("/") and not Path(was.partition(":")[0]).exists()
             if was != now and (was or now) and not moved:  # an older run lacks the newer keys
                 raise UserError(f"{key}: this is {now!r}, but {self.path} was trained with {was!r}. {advice}")

@@ -5,13 +5,14 @@ import asyncio
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from treadle.protocol import SamplerLost, UserError
 from treadle.trainer.cluster import RankLost
-from treadle.trainer.config import as_yaml, describe_keys, load_config
+from treadle.trainer.config import as_yaml, describe_keys, fit_to_show, load_config
 from treadle.trainer.stopping import Stopped
 
 C = TypeVar("C")
@@ -33,6 +34,12 @@ def run_command(
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="replaces what the file says")
     arguments = parser.parse_intermixed_args(argv)
     os.chdir(os.environ.get("BUILD_WORKING_DIRECTORY", "."))  # where the user of `bazel run` stands
+    config = None
+
+    def complain(message: str) -> None:
+        print(fit_to_show(message, config), file=sys.stderr)
+
+    sys.excepthook = lambda _, error, __: complain("".join(traceback.format_exception(error)).rstrip())
     try:
         config = load_config(schema, arguments.config, arguments.overrides)
         if arguments.print_config:
@@ -40,10 +47,10 @@ def run_command(
         else:
             asyncio.run(_until_terminated(app(config)))
     except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
+        complain(f"error: {error}")
         sys.exit(2)
     except (RankLost, SamplerLost) as loss:
-        print(f"error: {loss}\nThe same command resumes from the last checkpoint.", file=sys.stderr)
+        complain(f"error: {loss}\nThe same command resumes from the last checkpoint.")
         sys.exit(1)
     except Stopped as stop:
         print(f"Saved and stopped: {stop}. The same command resumes.", file=sys.stderr)

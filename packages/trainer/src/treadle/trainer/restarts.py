@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from treadle.trainer.cluster import RankLost
-from treadle.trainer.config import RunConfig
+from treadle.trainer.config import RunConfig, fit_to_show
 
 C = TypeVar("C", bound=RunConfig)
 App = Callable[[C], Coroutine[Any, Any, None]]
@@ -31,9 +31,8 @@ def restarting(app: App[C]) -> App[C]:
                     restarts, saved = 1 if loss.saved > saved else restarts + 1, max(saved, loss.saved)
                     if restarts > limit:
                         raise RankLost(f"{loss}\ncluster.max_restarts ({limit}) is used up.") from None
-                    print(
-                        f"{loss}\nRestart {restarts} of {limit}, from the last checkpoint.", file=sys.stderr
-                    )
+                    news = f"{loss}\nRestart {restarts} of {limit}, from the last checkpoint."
+                    print(fit_to_show(news, config), file=sys.stderr)
         finally:
             _BEGAN.reset(token)
 

@@ -95,7 +95,7 @@ def test_math_verify_compares_values():
 )
 def test_multiple_choice(response, letter):
     assert [each for each in "ABCD" if rewards.multiple_choice(response, each)] == [*(letter or "")]
-    assert rewards.multiple_choice(response, 1) == (letter == "B")
+    assert {rewards.multiple_choice(response, index) for index in (1, 1.0, "1")} == {letter == "B"}
 
 
 def test_reasoning_gym_scores_as_its_task_does():
@@ -149,7 +149,6 @@ def test_auto_routes_by_data_source():
     ("options", "message"),
     [
         ({"function": "gsm8k", "options": {"patern": ""}}, "reward.options.patern"),
-        ({"function": "regex_format"}, "'pattern'.*reward.options"),
         ({"function": "gsm8k", "weights": (1, 2)}, "2 weights for 1"),
         ({"function": "gsm8k", "routes": {"a": "gsm8k"}}, "no effect"),
         ({"function": "judge"}, "judge.url"),

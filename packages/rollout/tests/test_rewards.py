@@ -170,7 +170,7 @@ def test_a_reward_file_imports_the_files_beside_it(tmp_path, monkeypatch):
         ("import no_such_module", r"No module named 'no_such_module' \(.*score.py, line 1\)"),
         ("def f(:", r"SyntaxError.*line 1"),
         ("def g(): pass", "has no function 'f'"),
-        ("def f(completions): pass", "'completions'.*called by keyword"),
+        ("def f(response, /): pass", "called by keyword"),
         ("import os; os._exit(9)", "status 9"),
         (None, "No such file"),
     ],

@@ -18,6 +18,7 @@ from treadle.protocol import UserError
 from treadle.trainer import storage
 from treadle.trainer.cluster import Cluster, EngineHandle, Role, Worker
 from treadle.trainer.config import RunConfig, as_plain
+from treadle.trainer.data import PromptOrder
 from treadle.trainer.shelf import STATE, Shelf
 from treadle.trainer.tasks import all_of
 
@@ -32,6 +33,7 @@ _FIXED = (
     *("model.lora_rank", "model.lora_alpha", "model.lora_targets", "model.lora_adapter", "model.quantize"),
     "model.freeze_vision",
     "data.shuffle",
+    "data.weights",
     "run.seed",
     "run.start_from",
     "algorithm.advantage",
@@ -72,8 +74,8 @@ class Checkpoint:
         except OSError as error:
             raise _damaged(self.path, error) from None
 
-    def check_continues(self, command: str, config: Mapping[str, Any], prompts: str) -> None:
-        """Refuses a config, or a fingerprint of the prompts, that is of another run."""
+    def check_continues(self, command: str, config: Mapping[str, Any], prompts: PromptOrder) -> None:
+        """Refuses a config, or prompts, of another run."""
         advice = "To start a new run, set another run.dir."
         if (was := self.state.get("command", "ppo")) != command:
             raise UserError(f"run.dir: {self.path} is of `treadle {was}`. {advice}")
@@ -84,7 +86,7 @@ class Checkpoint:
             moved = now and str(was).startswith("/") and not Path(was.partition(":")[0]).exists()
             if was != now and (was or now) and not moved:  # an older run lacks the newer keys
                 raise UserError(f"{key}: this is {now!r}, but {self.path} was trained with {was!r}. {advice}")
-        if self.state["prompts"] != prompts:
+        if not prompts.has_fingerprint(self.state["prompts"]):
             raise UserError(
                 f"data.train: these are not the prompts that {self.path} was trained on. {advice}"
             )
@@ -93,10 +95,11 @@ class Checkpoint:
 class Checkpoints:
     """Those of one run. Whatever is registered here starts from the newest, and is in each later one."""
 
-    def __init__(self, config: RunConfig, prompts: str) -> None:
+    def __init__(self, config: RunConfig, prompts: PromptOrder) -> None:
         options = self._options = config.run
         self.shelf = Shelf(options.checkpoints or options.dir / "checkpoints")
-        self._identity = {"command": config.command, "config": as_plain(config), "prompts": prompts}
+        plain = as_plain(config)
+        self._identity = {"command": config.command, "config": plain, "prompts": prompts.fingerprint()}
         self.trained: dict[str, EngineHandle] = {}
         self._parts: dict[str, Stateful] = {}
         self._writing: asyncio.Task[None] | None = None
@@ -105,7 +108,7 @@ class Checkpoints:
             steps = self.shelf.steps()
         self.resumed = Checkpoint.open(self.shelf.path(steps[-1])) if steps else None
         if self.resumed:
-            self.resumed.check_continues(**self._identity)
+            self.resumed.check_continues(config.command, plain, prompts)
         elif (options.dir / "model").exists():
             raise UserError(
                 f"run.dir: {options.dir} holds a finished run with no checkpoint. Set another run.dir."

@@ -25,7 +25,7 @@ from treadle.rollout import (
     Transcript,
     single_answer,
 )
-from treadle.rollout.rewards import Batcher, add_up
+from treadle.rollout.rewards import Batcher, Siblings, add_up
 from treadle.trainer.config import Config, Needs
 from treadle.trainer.data import Conversations, Inputs, Prompt, longest_conversation
 from treadle.trainer.data.pictures import decode
@@ -88,14 +88,17 @@ class Episodes:
 
     async def check(self, inputs: Inputs) -> None:
         """Raises `UserError` for the first row that the reward for its `data_source` could not score."""
-        kinds: dict[tuple[str, bool], Prompt] = {}
-        for prompt in (*inputs.train.prompts, *inputs.val):
-            kinds.setdefault((prompt.data_source, prompt.ground_truth is not None), prompt)
-        for (source, has_answer), prompt in kinds.items():
+        for place, source, has_answer, columns in inputs.kinds:
             try:
-                await self._rewards.check(source, has_answer=has_answer)
+                await self._rewards.check(source, has_answer=has_answer, columns=columns)
             except UserError as error:
-                raise UserError(f"{prompt.place}: {error}") from None
+                raise UserError(f"{place}: {error}") from None
+
+    async def score_text(self, prompt: Prompt, response: str) -> Score:
+        """What `reward.function` gives a response that no sampler wrote. Raises `RewardFailure`."""
+        messages = [*prompt.messages, {"role": "assistant", "content": response}]
+        ids = self.tokenizer.encode(response, add_special_tokens=False, verbose=False)
+        return await self._rewards.score(**self._arguments(prompt, response, messages, ids, 0))
 
     async def load_classifier(self, device: torch.device) -> None:
         """Each sampler's worker has a copy of its own, so that scoring waits for no other process."""
@@ -128,18 +131,18 @@ class Episodes:
         images = await on_compute_thread(self._process, prompt) if prompt.images else ()
         play = self._agent.play if self._agent else functools.partial(self._answer, images)
 
-        async def one(sampling: Sampling, seed: int) -> Episode:
-            played = await play(sampler, task, sampling, seed)
+        siblings = Siblings(len(samplings))
+
+        async def one(sample: int, sampling: Sampling) -> Episode:
+            played = await play(sampler, task, sampling, _hash(seed, group, sample))
             try:
-                score, failure = await self._score(task, played, required), None
+                score, failure = await self._score(prompt, played, required, siblings, sample), None
             except RewardFailure as error:
                 score, failure = None, str(error)
             rest = (played.stop_reason, played.counts, played.messages if self._agent else ())
             return Episode(group, prompt, played.rows, played.response, score, failure, *rest)
 
-        episodes = await all_of(
-            one(each, _hash(seed, group, sample)) for sample, each in enumerate(samplings)
-        )
+        episodes = await all_of(one(*each) for each in enumerate(samplings))
         return [*episodes, self._given_answer(group, prompt, images)] if needs and needs.answers else episodes
 
     def _given_answer(self, group: int, prompt: Prompt, images: Sequence[Image]) -> Episode:
@@ -173,18 +176,36 @@ class Episodes:
         messages = [*task.messages, {"role": "assistant", "content": response}]
         return Trajectory([row], messages, response, str(row.stop_reason), {}, None, None)
 
-    async def _score(self, task: Task, played: Trajectory, required: Sequence[str]) -> Score:
+    def _arguments(
+        self, prompt: Prompt, response: str, messages: Sequence[Any], ids: list[int], step: int
+    ) -> dict[str, Any]:
+        steps = self._config.run.steps
+        return {
+            "data_source": prompt.data_source,
+            "solution_str": response,
+            "ground_truth": prompt.ground_truth,
+            "extra_info": prompt.extra_info,
+            "messages": messages,
+            "columns": prompt.row,
+            "prompt": prompt.messages[0]["content"] if prompt.is_text else prompt.messages,
+            "completion_ids": ids,
+            "progress": {"global_step": step, "max_steps": steps} if steps else {"global_step": step},
+        }
+
+    async def _score(
+        self, prompt: Prompt, played: Trajectory, required: Sequence[str], siblings: Siblings, sample: int
+    ) -> Score:
         if played.failure:
+            siblings.ended(sample, None)
             raise RewardFailure(played.failure)
         score = played.score
         if self._config.reward.functions:
-            given = await self._rewards.score(
-                data_source=task.data_source,
-                solution_str=played.response,
-                ground_truth=task.ground_truth,
-                extra_info=task.extra_info,
-                messages=played.messages,
+            ids = [token for row in played.rows for token in row.response]
+            step = max([0, *(row.versions[-1] for row in played.rows)])  # the weights' version
+            siblings.ended(
+                sample, call := self._arguments(prompt, played.response, played.messages, ids, step)
             )
+            given = await self._rewards.score(**call, together=functools.partial(siblings.together, sample))
             score = add_up([("agent", 1, score), ("function", 1, given)]) if score else given
         if not self._config.has_reward:
             return {"score": 0.0}

@@ -32,7 +32,7 @@ async def open_with(config: RunConfig, feed: Feed) -> AsyncIterator["Run"]:
         record = Record(config, cleanup)
         await feed.read(record, cleanup)
         cleanup.enter_context(record.folder.locked())
-        checkpoints = Checkpoints(config, feed.inputs.train.fingerprint())
+        checkpoints = Checkpoints(config, feed.inputs.train)
         cluster = await cleanup.enter_async_context(open_cluster(config, feed.player, record.display.say))
         await feed.place(cluster)
         await checkpoints.check_seen(cluster, 60 * config.cluster.wait_minutes)

@@ -16,6 +16,7 @@ from treadle.rollout.rewards.combined import Rewards, add_up
 from treadle.rollout.rewards.judge import JudgeOptions
 from treadle.rollout.rewards.options import Function, RewardFailure, RewardOptions, Score
 from treadle.rollout.rewards.pool import RewardPool
+from treadle.rollout.rewards.siblings import Siblings
 from treadle.rollout.rewards.worker import RewardWorker, as_figures, describe_error, load_function
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "RewardWorker",
     "Rewards",
     "Score",
+    "Siblings",
     "add_up",
     "as_figures",
     "code_tests",

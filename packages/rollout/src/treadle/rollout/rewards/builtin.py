@@ -60,9 +60,9 @@ def math_verify(solution_str: str, ground_truth: object) -> float:
 
 def multiple_choice(solution_str: str, ground_truth: object) -> float:
     """1 if the last letter that the response gives as its answer is right. An answer of 0 means A."""
-    right = (
-        chr(ord("A") + ground_truth) if type(ground_truth) is int else str(ground_truth).strip("(). ").upper()
-    )
+    right = str(ground_truth).strip("(). ").upper()
+    if index := re.fullmatch(r"(\d\d?)(\.0)?", right):  # a CSV file gives text, and pandas may give a float
+        right = chr(ord("A") + int(index[1]))
     if not re.fullmatch("[A-Z]", right):
         raise ValueError(f"the answer {ground_truth!r} is no letter and no index")
     text = _after_reasoning(solution_str)

@@ -13,8 +13,9 @@ from treadle.protocol import UserError
 from treadle.rollout.rewards.classifier import Classifier, ClassifierOptions, Logits, served_logits
 from treadle.rollout.rewards.code import code_tests
 from treadle.rollout.rewards.judge import JudgeOptions, judge
-from treadle.rollout.rewards.options import Function, RewardOptions, Score
+from treadle.rollout.rewards.options import Abstained, Function, RewardOptions, Score
 from treadle.rollout.rewards.pool import RewardPool
+from treadle.rollout.rewards.signature import Signature
 from treadle.rollout.sandbox import Sandbox
 
 # The names that verl's data sets carry.
@@ -53,6 +54,7 @@ class Rewards:
         self._scorers: dict[Hashable, Callable[..., Awaitable[Score]]] = {}
         self._routed: dict[str, list[Function]] = {}
         self._need_answer: set[Hashable] = {"code_tests"}
+        self._signatures: dict[Hashable, Signature] = {}
         self._unused = set(options.options)
         self._opening = asyncio.Lock()
         self._cleanup = contextlib.AsyncExitStack()
@@ -74,12 +76,20 @@ class Rewards:
         """Whether every row must have a `ground_truth`, whatever its `data_source`."""
         return not self._need_answer.isdisjoint(map(_key, self._options.functions))
 
-    async def check(self, data_source: str, *, has_answer: bool) -> None:
+    async def check(self, data_source: str, *, has_answer: bool, columns: Sequence[str] = ()) -> None:
         """Raises `UserError` if such a row cannot be scored."""
-        if not self._need_answer.isdisjoint(map(_key, await self._route(data_source))) and not has_answer:
-            raise UserError(
-                f"the reward for {data_source!r} needs an answer. Add it, or set data.answer_key."
-            )
+        for function in await self._route(data_source):
+            if _key(function) in self._need_answer and not has_answer:
+                raise UserError(
+                    f"the reward for {data_source!r} needs an answer. Add it, or set data.answer_key."
+                )
+            signature = self._signatures.get(_key(function))
+            if signature and (lacking := signature.lacking(columns, has_answer=has_answer)):
+                raise UserError(
+                    f"reward.function: {_name(function)} takes {lacking[0]!r}, and the row has "
+                    f"{', '.join(columns)}. A reward is called by keyword, with the row's columns, the "
+                    f"entries of reward.options, and {', '.join(signature.offered)}."
+                )
 
     async def score(self, *, data_source: str, **arguments: Any) -> Score:
         """As `RewardPool.score`. A sum also has each part as `NAME`, and its figures as `NAME/FIGURE`."""
@@ -89,9 +99,12 @@ class Rewards:
             return await calls[0]
         parts: list[Any] = await asyncio.gather(*calls, return_exceptions=True)
         for part in parts:
-            if isinstance(part, BaseException):
+            if isinstance(part, BaseException) and not isinstance(part, Abstained):
                 raise part
-        return add_up(list(zip(self._names, self._options.weights or [1] * len(parts), parts, strict=True)))
+        named = zip(self._names, self._options.weights or [1] * len(parts), parts, strict=True)
+        if not (given := [each for each in named if not isinstance(each[2], Abstained)]):
+            raise Abstained("every function returned None")
+        return add_up(given)
 
     async def _route(self, source: str) -> list[Function]:
         if source not in self._routed:
@@ -129,8 +142,9 @@ class Rewards:
                 raise UserError("classifier.url: outside a training run, the classifier needs a server.")
             return Classifier(options, logits).score
         pool = await enter(RewardPool(replace(self._options, function=function, weights=(), routes={})))
-        self._unused -= {*pool.taken_options}
-        if "ground_truth" in pool.required:
+        self._signatures[_key(function)] = pool.signature
+        self._unused -= {*pool.signature.options}
+        if pool.signature.needs_answer:
             self._need_answer.add(_key(function))
         return pool.score
 

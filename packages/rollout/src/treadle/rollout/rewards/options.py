@@ -17,6 +17,10 @@ class RewardFailure(Exception):
     """A call that hung, raised, ended two workers, or returned no finite number."""
 
 
+class Abstained(RewardFailure):
+    """A function of TRL's kind returned None: it does not apply to the row. A sum goes on without it."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class RewardOptions:
     """What scores a response."""

@@ -12,17 +12,21 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Self
 
 from treadle.protocol import UserError
 from treadle.rollout.rewards import builtin, worker
 from treadle.rollout.rewards.batcher import Batcher
-from treadle.rollout.rewards.options import BUILT_IN, RewardFailure, RewardOptions, Score
+from treadle.rollout.rewards.options import BUILT_IN, Abstained, RewardFailure, RewardOptions, Score
+from treadle.rollout.rewards.siblings import Call, ScoreAll
+from treadle.rollout.rewards.signature import Signature
 
 _IMPORT_TIMEOUT = 300  # seconds; a reward's file may load a model
 _GRACE = 1  # seconds for a worker to report an async call's timeout itself
 _EXTRAS = {"math_verify": "math", "reasoning_gym": "gym"}  # built-ins that are named for their library
+
+Request = tuple[dict[str, Any], int | None]  # the arguments, and their length if they are lists
 
 
 class _Died(RewardFailure):
@@ -54,13 +58,10 @@ class RewardPool:
 
     async def __aenter__(self) -> Self:
         try:
-            signature = await self._workers[0].start()
+            self.signature = Signature(**await self._workers[0].start())
         except RewardFailure as failure:
             raise UserError(f"reward.function: cannot load {self._options.function}: {failure}") from None
-        self.required: list[str] = signature["required"]  # the arguments that have no default
-        self.taken_options: list[str] = signature["options"]
-        self._names, self._batched = signature["names"], signature["batched"]
-        self._shared = signature["concurrent"]
+        self._shared = self.signature.concurrent
         for place in self._workers[::-1] * (self._options.concurrency if self._shared else 1):
             self._places.put_nowait(place)
         return self
@@ -78,18 +79,43 @@ class RewardPool:
         ground_truth: Any,
         extra_info: Any,
         messages: Sequence[Any] = (),
+        columns: Mapping[str, Any] | None = None,
+        prompt: str | Sequence[Any] = "",
+        completion_ids: Sequence[int] = (),
+        progress: Mapping[str, int] | None = None,
+        together: Callable[[ScoreAll], Awaitable[Any]] | None = None,
     ) -> Score:
-        """Calls the function with those of the arguments that it takes. Raises `RewardFailure`."""
-        values = (data_source, solution_str, ground_truth, extra_info, messages)
-        given = dict(zip(worker.ARGUMENTS, values, strict=True))
-        arguments = {name: given[name] for name in self._names}
-        return _result(await (self._batcher(arguments) if self._batched else self._call(arguments)))
+        """Calls the function with those of the arguments and columns that it takes. Raises `RewardFailure`.
 
-    async def _score_batch(self, calls: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        columns = {worker.ARGUMENTS[name]: [call[name] for call in calls] for name in self._names}
-        return _result(await self._call(columns))
+        Args:
+            prompt, completion_ids, progress: for a function of TRL's kind. The last is its `trainer_state`.
+            together: `Siblings.together`, through which such a function sees a whole group.
+        """
+        call = {
+            "data_source": data_source,
+            "solution_str": solution_str,
+            "ground_truth": ground_truth,
+            "extra_info": extra_info,
+            "messages": messages,
+            "columns": columns or {},
+            "prompt": prompt,
+            "completion_ids": completion_ids,
+            "progress": progress or {},
+        }
+        if self.signature.kind == "single":
+            return _result(await self._call((self.signature.of_one(call), None)))
+        if together and self.signature.kind == "trl":
+            outcome = await together(self._score_batch)
+        else:
+            outcome = await self._batcher(call)
+        if (score := _result(outcome)) is None:
+            raise Abstained("it returned None")
+        return score
 
-    async def _call(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    async def _score_batch(self, calls: list[Call]) -> list[dict[str, Any]]:
+        return _result(await self._call((self.signature.of_many(calls), len(calls))))
+
+    async def _call(self, arguments: Request) -> dict[str, Any]:
         seconds, process = self._options.timeout, await self._places.get()
         try:
             with contextlib.suppress(_Died):
@@ -142,7 +168,7 @@ class _Worker:
         self._ready = self._process is not None
         return signature
 
-    async def ask(self, arguments: dict[str, Any], seconds: float, *, shared: bool = False) -> dict[str, Any]:
+    async def ask(self, arguments: Request, seconds: float, *, shared: bool = False) -> dict[str, Any]:
         if not self._ready:
             async with self._starting:
                 if not self._ready:

@@ -1,7 +1,7 @@
 """The program of a reward worker. It imports nothing of treadle, so it starts in milliseconds.
 
 It reads pickles from the socket whose descriptor is its argument: first the function, then the id and
-arguments of each call. It answers each with a line of JSON that has the `id`, and `result` or `error`.
+request of each call. It answers each with a line of JSON that has the `id`, and `result` or `error`.
 The function runs on the main thread, where signals work.
 """
 
@@ -22,15 +22,6 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
-
-# What a reward may take, and the names under which a batched one takes lists of them.
-ARGUMENTS = {
-    "data_source": "data_sources",
-    "solution_str": "solution_strs",
-    "ground_truth": "ground_truths",
-    "extra_info": "extra_infos",
-    "messages": "conversations",
-}
 
 
 class RewardWorker:
@@ -72,30 +63,69 @@ def load_function(spec: str, files: dict[str, types.ModuleType] | None = None) -
 
 
 def _describe(function: Callable[..., Any], options: dict[str, Any]) -> dict[str, Any]:
-    """How the function is to be called."""
-    signature = inspect.signature(function)
-    parameters = signature.parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    batched = "solution_strs" in parameters
-    spelling = {name: plural if batched else name for name, plural in ARGUMENTS.items()}
-    # A conversation is costly to send, so only a function that names it gets it.
-    names = [name for name in ARGUMENTS if spelling[name] in parameters or (takes_any and name != "messages")]
-    taken = [name for name in options if takes_any or name in parameters]
-    try:
-        signature.bind(**dict.fromkeys([*map(spelling.__getitem__, names), *taken]))
-    except TypeError as error:
-        raise TypeError(
-            f"{error}. A reward is called by keyword, with any of {', '.join(spelling.values())} "
-            "and the entries of reward.options."
-        ) from None
-    bare = {name for name, parameter in parameters.items() if parameter.default is parameter.empty}
-    return {
-        "names": names,
-        "required": [name for name in names if spelling[name] in bare],
-        "options": taken,
-        "batched": batched,
-        "concurrent": inspect.iscoroutinefunction(function) and not batched,
+    """The fields of its `Signature`."""
+    parameters = inspect.signature(function).parameters.values()
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    if any(each.kind is each.POSITIONAL_ONLY and each.default is each.empty for each in parameters):
+        raise TypeError("a reward is called by keyword, and this one has a positional-only argument")
+    named = {
+        each.name: each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
     }
+    taken = [name for name in options if takes_any or name in named]
+    names = [name for name in named if name not in taken]
+    kind = "batched" if "solution_strs" in names else "single"
+    if {"prompts", "completions", "completion_ids"} & {*names} and not {"solution_str", "solution_strs"} & {
+        *names
+    }:
+        kind = "trl"
+    return {
+        "kind": kind,
+        "names": names,
+        "required": [name for name in names if named[name].default is inspect.Parameter.empty],
+        "takes_any": takes_any,
+        "options": taken,
+        "concurrent": inspect.iscoroutinefunction(function) and kind != "batched",
+    }
+
+
+class _TrainerState(types.SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"trainer_state has global_step, and with run.steps max_steps, but no {name}")
+
+
+class _Call:
+    """The arguments of one call, and what its result means. `count` is None unless they are lists."""
+
+    def __init__(self, signature: dict[str, Any], arguments: dict[str, Any], count: int | None) -> None:
+        self.arguments, self._count = arguments, count
+        self._is_trl = signature["kind"] == "trl"
+        self._logged: list[dict[str, Any]] = [{} for _ in range(count or 0)]
+        if self._is_trl:
+            if "trainer_state" in arguments:
+                arguments["trainer_state"] = _TrainerState(**arguments["trainer_state"][0])
+            logs = {"log_extra": self._log_each, "log_metric": self._log_all}
+            arguments |= {
+                name: logs[name] for name in logs if signature["takes_any"] or name in signature["names"]
+            }
+
+    def scores(self, result: Any) -> Any:
+        if self._count is None:
+            return as_figures(result)
+        if len(results := list(result)) != self._count:
+            raise ValueError(f"it returned {len(results)} scores for {self._count} responses")
+        return [_outcome(self._score, *each) for each in zip(results, self._logged, strict=True)]
+
+    def _score(self, result: Any, logged: dict[str, Any]) -> dict[str, float] | None:
+        if self._is_trl and result is None:
+            return None
+        return as_figures(logged | {"score": 0}) | as_figures(result)
+
+    def _log_each(self, column: str, values: list[Any]) -> None:
+        for logged, value in zip(self._logged, values, strict=False):
+            logged[column] = value
+
+    def _log_all(self, name: str, value: float) -> None:
+        self._log_each(name, [value] * len(self._logged))
 
 
 def as_figures(result: Any) -> dict[str, float]:
@@ -150,8 +180,8 @@ class _Server:
         if loaded["result"]["concurrent"]:
             self._runner.run(self._serve_concurrently())
         while self._requests.peek(1):
-            number, arguments = pickle.load(self._requests)
-            self._reply(number, _outcome(self._call, arguments))
+            number, request = pickle.load(self._requests)
+            self._reply(number, _outcome(self._call, request))
 
     def _load(self) -> dict[str, Any]:
         sys.path[:] = pickle.load(self._requests)
@@ -162,18 +192,14 @@ class _Server:
             function = load_function(function)
         stateful = inspect.isclass(function)
         function = function(rank, options).score if stateful else function
-        signature = _describe(function, options)
+        signature = self._signature = _describe(function, options)
         self._function = functools.partial(function, **{name: options[name] for name in signature["options"]})
         return signature | ({"options": list(options)} if stateful else {})
 
-    def _call(self, arguments: dict[str, Any]) -> Any:
-        result = self._function(**arguments)
-        result = self._runner.run(result) if inspect.iscoroutine(result) else result
-        if (responses := arguments.get("solution_strs")) is None:
-            return as_figures(result)
-        if len(results := list(result)) != len(responses):
-            raise ValueError(f"it returned {len(results)} scores for {len(responses)} responses")
-        return [_outcome(as_figures, each) for each in results]
+    def _call(self, request: tuple[dict[str, Any], int | None]) -> Any:
+        call = _Call(self._signature, *request)
+        result = self._function(**call.arguments)
+        return call.scores(self._runner.run(result) if inspect.iscoroutine(result) else result)
 
     async def _serve_concurrently(self) -> None:
         loop, calls = asyncio.get_running_loop(), set()
@@ -182,10 +208,11 @@ class _Server:
             calls.add(call := asyncio.create_task(self._call_async(*pickle.load(self._requests))))
             call.add_done_callback(calls.remove)
 
-    async def _call_async(self, number: int, arguments: dict[str, Any]) -> None:
+    async def _call_async(self, number: int, request: tuple[dict[str, Any], int | None]) -> None:
+        call = _Call(self._signature, *request)
         try:
             async with asyncio.timeout(self._timeout) as clock:
-                outcome: dict[str, Any] = {"result": as_figures(await self._function(**arguments))}
+                outcome: dict[str, Any] = {"result": call.scores(await self._function(**call.arguments))}
         except (Exception, SystemExit) as error:
             late = f"it gave no answer in {self._timeout:g} s"
             outcome = {"error": late if clock.expired() else describe_error(error)}

@@ -19,6 +19,7 @@ from treadle.trainer.config.options import (
     refuse_unused,
 )
 from treadle.trainer.config.reading import load_config
+from treadle.trainer.config.rows import Rows
 from treadle.trainer.config.showing import as_plain, as_yaml, describe_keys, fit_to_show, secrets_of
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "PairOptions",
     "ReferenceOptions",
     "RolloutOptions",
+    "Rows",
     "RunConfig",
     "RunOptions",
     "TrackingOptions",

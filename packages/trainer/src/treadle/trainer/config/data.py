@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from treadle.protocol import option
+from treadle.protocol import UserError, option
+from treadle.trainer.config.rows import Rows, as_sources
 
-Sources = str | tuple[str, ...]
+Source = str | Rows
+Sources = Source | tuple[Source, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +18,14 @@ class DataOptions:
         ..., "A .jsonl, .json, .parquet or .csv file or URL, a hub id, or a list of them.", path=True
     )
     val: Sources | None = option(None, "Held-out prompts, in the same forms.", path=True)
+    weights: tuple[float, ...] = option(
+        (), "The share of the draws that each source of data.train gets; by default, its share of the rows."
+    )
     prompt_key: str = option("prompt", "The column with the text or the chat messages.")
+    prompt_template: str | None = option(
+        None, "The user's text, in which {NAME} stands for the row's column, and {{ and }} for braces."
+    )
+    system_prompt: str | None = option(None, "A system message for each row that has none.")
     answer_key: str | None = option(
         None, "The column with the answer; null is reward_model.ground_truth, else answer."
     )
@@ -37,6 +46,26 @@ class DataOptions:
     raw_text: bool = option(
         False, "Give text prompts to the model as they are, not as a user's chat message."
     )
+
+    def __post_init__(self) -> None:
+        for split in ("train", "val"):
+            object.__setattr__(self, split, as_sources(f"data.{split}", getattr(self, split)))
+        if self.weights and len(self.weights) != (count := len(self.sources("train"))):
+            raise UserError(
+                f"data.weights: there are {len(self.weights)}, for {count} sources in data.train."
+            )
+        if not all(weight > 0 for weight in self.weights):
+            raise UserError(
+                "data.weights: each must be above 0. Take a source out of data.train to leave it out."
+            )
+        if self.raw_text and self.system_prompt is not None:
+            raise UserError(
+                "data.system_prompt: data.raw_text has no messages. Put it in data.prompt_template."
+            )
+
+    def sources(self, split: str) -> tuple[Source, ...]:
+        sources = getattr(self, split) or ()
+        return sources if isinstance(sources, tuple) else (sources,)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import yaml
 
 from treadle.protocol import UserError
+from treadle.trainer.config.rows import Rows, as_sources
 from treadle.trainer.storage import is_url
 
 C = TypeVar("C")
@@ -158,6 +159,9 @@ def _find(name: str, keys: dict[str, Key]) -> tuple[Key, list[str]]:
 def _normalise(value: Any, key: Key, base: Path) -> Any:
     if isinstance(value, bool) and {int, float} & {key.type, *typing.get_args(key.type)}:
         return str(value).lower()  # so that it is refused, and not taken for 0 or 1
+    if Rows in typing.get_args(key.type):
+        value = as_sources(f"{key.section}.{key.field.name}", value)
+        value = list(value) if isinstance(value, tuple) else value
     if isinstance(value, str) and typing.get_origin(key.type) is tuple:
         return [_normalise_path(value, key, base)]
     return _normalise_path(value, key, base)

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from treadle.trainer.config.reading import Dumper, keys_of
+from treadle.trainer.config.rows import Rows
 from treadle.trainer.report import as_text
 from treadle.trainer.tracking import Secrets
 
@@ -36,7 +37,7 @@ def _plain(value: Any) -> Any:
         return list(map(_plain, value))
     if callable(value):
         return f"{getattr(value, '__module__', '')}:{getattr(value, '__qualname__', type(value).__name__)}"
-    return str(value) if isinstance(value, Path) else value
+    return str(value) if isinstance(value, Path | Rows) else value
 
 
 def as_yaml(config: Any) -> str:

@@ -5,7 +5,7 @@ import json
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,10 +14,9 @@ from treadle.protocol import UserError
 from treadle.rollout.rewards import conversation_tokens
 from treadle.trainer.config import ChatOptions, ExampleConfig, PairOptions
 from treadle.trainer.data.conversations import Conversations, Line
-from treadle.trainer.data.files import read_rows
-from treadle.trainer.data.inputs import Inputs, read_tokenizer
-from treadle.trainer.data.order import PromptOrder
-from treadle.trainer.data.pictures import Placeholders, Source
+from treadle.trainer.data.inputs import Inputs, read_splits, read_tokenizer
+from treadle.trainer.data.lengths import Draft
+from treadle.trainer.data.pictures import Placeholders, Source, identity_of
 from treadle.trainer.data.rows import (
     Message,
     Row,
@@ -28,7 +27,9 @@ from treadle.trainer.data.rows import (
     is_present,
     lookup,
     missing,
+    outline,
 )
+from treadle.trainer.data.wording import Wording
 
 _ANSWER_KEYS = ("completion", "response", "answer")
 
@@ -41,41 +42,26 @@ class Example:
     images: tuple[Source, ...] = ()
 
     @property
-    def tokens(self) -> np.ndarray:
-        """All that tells it from another, in which a trained token is negative."""
-        return np.concatenate([np.where(line.trained, ~line.tokens, line.tokens) for line in self.lines])
+    def identity(self) -> bytes:
+        marked = [np.where(line.trained, ~line.tokens, line.tokens) for line in self.lines]
+        return identity_of(np.concatenate(marked), self.images)
+
+
+class _Turns(NamedTuple):
+    given: list[Message]
+    replies: list[list[Message]]  # one, or the two of a pair
+    raw: bool  # all are plain text
 
 
 def read_examples(config: ExampleConfig, say: Callable[[str], None]) -> Inputs:
-    maker, options = ExampleMaker(config), config.data
-    found: dict[str, Any] = {"train": [], "val": []}
-    dropped = {}
-    for split, kept in found.items():
-        sources, count = getattr(options, split) or (), 0
-        for source in [sources] if isinstance(sources, str) else sources:
-            before = len(kept) + count
-            for place, row in read_rows(source, split):
-                if not (excess := maker.excess(example := maker(place, row, source))):
-                    kept.append(example)
-                elif options.overlong == "drop":
-                    count += 1
-                else:
-                    raise UserError(
-                        f"{place}: {excess}.\n"
-                        "Raise the limit, or set data.overlong=drop to leave such rows out."
-                    )
-            if len(kept) + count == before:
-                raise UserError(f"data.{split}: {source} has no rows.")
-        if count and not kept:
-            raise UserError(f"data.{split}: all {count:,} examples are too long.")
-        if count:
-            say(f"data.{split}: dropped {count:,} overlong examples of {count + len(kept):,}.")
-            dropped[f"data/{split}/overlong_dropped"] = float(count)
-    order = PromptOrder(found["train"], shuffle=options.shuffle, seed=config.run.seed)
-    return Inputs(maker.tokenizer, order, found["val"], maker.longest or 0, dropped, maker.processor)
+    maker = ExampleMaker(config)
+    order, stores, dropped = read_splits(config, {"train": maker, "val": maker}, say)
+    return Inputs(maker.tokenizer, order, stores["val"], maker.longest or 0, dropped, maker.processor)
 
 
 class ExampleMaker:
+    noun = "examples"
+
     def __init__(self, config: ExampleConfig) -> None:
         options = self._options = config.data
         self.tokenizer = read_tokenizer(config)
@@ -91,20 +77,54 @@ class ExampleMaker:
         if context and (options.max_tokens or 0) > context:
             raise UserError(f"data.max_tokens: this is over the model's context of {context:,}.")
         self.longest = options.max_tokens or context
+        self.safe_size = min(filter(None, (self.longest, options.max_prompt_tokens)), default=None)
+        self._wording = Wording(options)
 
-    def __call__(self, place: str, row: Row, source: str) -> Example:
+    def draft(self, place: str, row: Row, source: object) -> Draft:
         images = images_of(place, row, source, row, sees=bool(self.processor))
         tools = _parsed(place, "tools", row.get("tools") or [])
         if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
             raise UserError(f"{place}: 'tools' must be a list of schemas, not {tools!r:.80}.")
         # A table gives each object the fields of all the others, as nulls.
-        tidy = (lambda value: value) if source.lower().endswith((".json", ".jsonl")) else _without_nulls
+        tidy = (lambda value: value) if str(source).lower().endswith((".json", ".jsonl")) else _without_nulls
         reading = _Reading(place, row, images, tidy(tools), tidy)
         if isinstance(self._options, PairOptions):
-            lines = self._pair(reading, self._options)
+            turns = self._pair(reading, self._options)
         else:
             assert isinstance(self._options, ChatOptions)
-            lines = self._chat(reading, self._options)
+            turns = self._chat(reading, self._options)
+        given, replies, raw = turns
+        system = self._wording.with_system([*given, *replies[0]])[: -len(given) - len(replies[0])]
+        turns = _Turns([*system, *given], replies, raw and not system)
+        shape, texts = outline(place, [*turns.given, *(message for reply in replies for message in reply)])
+        # Templates drop the thoughts of earlier turns, and the space around a reply.
+        thinks = [at for at, text in enumerate(texts) if "</think>" in text]
+        alike = len(replies) == 2 and texts and texts[-1].strip() == texts[-1 - len(replies[1])].strip()
+        if shape is None or images or tools or alike or (thinks and thinks[0] < len(texts) - len(replies)):
+            return Draft(None, [], (reading, turns, source))
+        shape += f"{len(turns.given)} {len(replies[0])} {turns.raw} {thinks}"
+        return Draft(shape, texts, (reading, turns, source))
+
+    def make(self, drafts: Sequence[Draft]) -> list[Example]:
+        return [self._example(*draft.value) for draft in drafts]
+
+    def size(self, example: Example) -> int:
+        """A pair's prompt counts once."""
+        sizes = [len(line.tokens) for line in example.lines]
+        if isinstance(self._options, PairOptions):
+            return max(*sizes, sum(sizes) - int(example.lines[0].trained.argmax()))
+        return max(sizes)
+
+    def _example(self, reading: "_Reading", turns: _Turns, source: object) -> Example:
+        place, row, images = reading.place, reading.row, reading.images
+        sides = [self._lines(reading, turns.given, reply, raw=turns.raw) for reply in turns.replies]
+        lines = [line for side in sides for line in side]
+        if len(sides) == 2 and len(lines) > 2:
+            raise UserError(
+                f"{place}: the chat template rewrites earlier turns, so a pair may differ only in its last."
+            )
+        if isinstance(self._options, PairOptions) and np.array_equal(lines[0].tokens, lines[1].tokens):
+            raise _same(place, self._options)
         if (shown := lines[-1].images) != len(images):
             raise UserError(
                 f"{place}: the row has {len(images)} images, and shows {shown}. Write <image> once for each."
@@ -121,12 +141,13 @@ class ExampleMaker:
             return f"the example has {size:,} tokens, over {what} ({self.longest:,})"
         return None
 
-    def _chat(self, reading: "_Reading", options: ChatOptions) -> list[Line]:
+    def _chat(self, reading: "_Reading", options: ChatOptions) -> _Turns:
         row = reading.row
         if not options.answer_key and is_present(chat := lookup(row, options.messages_key)):
             chat = _parsed(reading.place, options.messages_key, chat)
-            return self._lines(reading, [], reading.messages(options.messages_key, chat), raw=False)
-        if not is_present(prompt := lookup(row, options.prompt_key)):
+            chat = self._wording.reworded(reading.place, row, reading.messages(options.messages_key, chat))
+            return _Turns([], [chat], raw=False)
+        if not is_present(prompt := self._wording.prompt(reading.place, row)):
             raise missing(reading.place, row, options.prompt_key, "data.prompt_key or data.messages_key")
         keys = (options.answer_key,) if options.answer_key else _ANSWER_KEYS
         key = next((key for key in keys if is_present(lookup(row, key))), keys[-1])
@@ -135,20 +156,18 @@ class ExampleMaker:
             reading.messages(options.prompt_key, prompt),
             reading.messages(key, answer, "assistant"),
         )
-        return self._lines(reading, given, reply, raw=isinstance(prompt, str) and isinstance(answer, str))
+        return _Turns(given, [reply], raw=isinstance(prompt, str) and isinstance(answer, str))
 
-    def _pair(self, reading: "_Reading", options: PairOptions) -> list[Line]:
+    def _pair(self, reading: "_Reading", options: PairOptions) -> _Turns:
         place, keys = reading.place, (options.chosen_key, options.rejected_key)
         sides = [
             reading.response(key, f"data.{name}_key")
             for key, name in zip(keys, ("chosen", "rejected"), strict=True)
         ]
-        same = UserError(
-            f"{place}: {keys[0]!r} and {keys[1]!r} are the same, so the pair prefers nothing. Remove it."
-        )
         if sides[0] == sides[1]:
-            raise same
-        prompt, texts = lookup(reading.row, options.prompt_key), all(isinstance(side, str) for side in sides)
+            raise _same(place, options)
+        texts = all(isinstance(side, str) for side in sides)
+        prompt = self._wording.prompt(place, reading.row) if texts else None
         if texts and not is_present(prompt):  # each is a whole transcript
             common = sides[0][: _shared(*sides)]
             prompt = common[: max(common.rfind(" "), common.rfind("\n"), 0)]
@@ -163,21 +182,12 @@ class ExampleMaker:
                 raise UserError(
                     f"{place}: {keys[0]!r} and {keys[1]!r} must be the same up to a turn of the assistant."
                 )
-        elif not is_present(prompt):
+            given = self._wording.reworded(place, reading.row, given)
+        elif (prompt := prompt or self._wording.prompt(place, reading.row)) is None:
             raise missing(place, reading.row, options.prompt_key, "data.prompt_key")
         else:
             given = reading.messages(options.prompt_key, prompt)
-        lines = [
-            self._lines(reading, given, reply, raw=texts and isinstance(prompt, str)) for reply in replies
-        ]
-        if any(len(side) > 1 for side in lines):
-            raise UserError(
-                f"{place}: the chat template rewrites earlier turns, so a pair may differ only in its last."
-            )
-        (chosen,), (rejected,) = lines
-        if np.array_equal(chosen.tokens, rejected.tokens):
-            raise same
-        return [chosen, rejected]
+        return _Turns(given, replies, raw=texts and isinstance(prompt, str))
 
     def _lines(
         self, reading: "_Reading", given: list[Message], reply: list[Message], *, raw: bool
@@ -248,6 +258,13 @@ class _Reading:
 def _shared(one: Sequence[Any], other: Sequence[Any]) -> int:
     """The length of their common start."""
     return len(list(itertools.takewhile(bool, map(operator.eq, one, other))))
+
+
+def _same(place: str, options: PairOptions) -> UserError:
+    return UserError(
+        f"{place}: {options.chosen_key!r} and {options.rejected_key!r} are the same, so the pair prefers "
+        "nothing. Remove it."
+    )
 
 
 def _parsed(place: str, key: str, value: Any) -> Any:

@@ -1,7 +1,7 @@
 """All that a run reads before it loads weights."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,8 @@ from treadle.engines import models
 from treadle.protocol import Metrics, UserError
 from treadle.trainer.config import Config, DataOptions, RunConfig
 from treadle.trainer.data.order import PromptOrder
-from treadle.trainer.data.prompts import PromptMaker
+from treadle.trainer.data.prompts import Kind, PromptMaker
+from treadle.trainer.data.store import Maker, Store
 
 _LONGEST_CONVERSATION = 32_768  # for a model whose context has no limit
 
@@ -19,10 +20,11 @@ _LONGEST_CONVERSATION = 32_768  # for a model whose context has no limit
 class Inputs:
     tokenizer: Any
     train: PromptOrder
-    val: list[Any]  # prompts, or examples
-    longest: int  # the most tokens in a prompt and its response
+    val: Sequence[Any]  # prompts, or examples
+    longest: int  # no prompt and its response have more tokens
     dropped: Metrics  # how many prompts were too long
     processor: models.ImageProcessor | None = None  # if the model takes images
+    kinds: Sequence[Kind] = ()  # of the prompts
 
 
 def read_tokenizer(config: RunConfig) -> Any:
@@ -55,23 +57,45 @@ def read_inputs(
     )
     sees = models.takes_images(models.load_config(config.model))
     processor = models.ImageProcessor(config.model) if sees else None
-    maker = PromptMaker(
-        config.data, tokenizer, context, needs_answer=needs_answer, tools=tools, processor=processor
-    )
-    prompts, dropped, longest = {}, {}, context if agent and context else 0
+    cache = config.rollout.cache_tokens
+    makers, rooms = {}, {}
     for split, sampling in (("train", config.rollout), ("val", config.validation_sampling)):
-        room = None if agent else sampling.max_tokens
-        prompts[split], count = maker.read(split, room, columns if split == "train" else ())
-        longest = max([longest, *(len(prompt.tokens) + (room or 1) for prompt in prompts[split])])
-        if count:
-            say(f"data.{split}: dropped {count:,} overlong prompts of {count + len(prompts[split]):,}.")
-            dropped[f"data/{split}/overlong_dropped"] = float(count)
-    if (cache := config.rollout.cache_tokens) and cache < longest:
+        rooms[split] = None if agent else sampling.max_tokens
+        makers[split] = PromptMaker(
+            *(config.data, tokenizer, context, rooms[split]),
+            cache=cache,
+            columns=columns if split == "train" else (),
+            needs_answer=needs_answer,
+            tools=tools,
+            processor=processor,
+        )
+    order, stores, dropped = read_splits(config, makers, say)
+    sizes = [store.longest + (rooms[split] or 1) for split, store in stores.items() if store]
+    longest = context if agent and context else max(sizes)
+    if cache and cache < longest:
         raise UserError(
             f"rollout.cache_tokens: {cache:,} cannot hold the longest prompt and response ({longest:,})."
         )
-    order = PromptOrder(prompts["train"], shuffle=config.data.shuffle, seed=config.run.seed)
-    return Inputs(tokenizer, order, prompts["val"], longest, dropped, processor)
+    kinds = [kind for maker in makers.values() for kind in maker.kinds()]
+    return Inputs(tokenizer, order, stores["val"], longest, dropped, processor, kinds)
+
+
+def read_splits(
+    config: RunConfig, makers: Mapping[str, Maker[Any]], say: Callable[[str], None]
+) -> tuple[PromptOrder, dict[str, Store[Any]], Metrics]:
+    """The order of training, the rows of each split, and how many were too long."""
+    stores, dropped, options = {}, {}, config.data
+    for split, maker in makers.items():
+        store = stores[split] = Store(options, split, maker)
+        if count := store.dropped:
+            say(f"data.{split}: dropped {count:,} overlong {maker.noun} of {count + len(store):,}.")
+            dropped[f"data/{split}/overlong_dropped"] = float(count)
+    shares = list(zip(stores["train"].counts, options.weights, strict=False))
+    return (
+        PromptOrder(stores["train"], shuffle=options.shuffle, seed=config.run.seed, shares=shares),
+        stores,
+        dropped,
+    )
 
 
 def _check_model(config: RunConfig) -> None:

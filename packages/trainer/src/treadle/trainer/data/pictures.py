@@ -23,6 +23,9 @@ def sources_of(place: str, images: Any, folder: Path) -> tuple[Source, ...]:
     """The column `images`, whose paths start at `folder`."""
     found: list[Source] = []
     for number, image in enumerate(images if isinstance(images, list) else [images], 1):
+        if hasattr(image, "getbands"):  # Pillow's, in rows from Python
+            _as_rgb(image).save(file := io.BytesIO(), "PNG")
+            image = file.getvalue()
         if isinstance(image, dict):  # as `datasets` and verl store them
             image = image.get("bytes") or image.get("path") or image.get("image")
         if isinstance(image, str) and not re.match(r"data:|\w+://", name := image.removeprefix("file://")):
@@ -33,6 +36,12 @@ def sources_of(place: str, images: Any, folder: Path) -> tuple[Source, ...]:
             )
         found.append(image)
     return tuple(found)
+
+
+def identity_of(tokens: np.ndarray, sources: tuple[Source, ...]) -> bytes:
+    """Checkpoints hold a digest of this, so it can never change."""
+    images = (each if isinstance(each, bytes) else each.name.encode(errors="replace") for each in sources)
+    return b"".join([tokens.tobytes(), b"\xff" * 4, *images])
 
 
 def decode(place: str, sources: tuple[Source, ...]) -> list[Any]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.protocol import UserError
+from treadle.trainer.data.files import Cells
 from treadle.trainer.data.pictures import MARKER, Source, sources_of
 
 Row = dict[str, Any]
@@ -13,12 +14,17 @@ Message = dict[str, Any]
 
 
 def lookup(row: Any, key: str) -> Any:
-    """A column, or with dots an entry inside one."""
+    """A column, or with dots an entry inside one. None if there is no value."""
     if key in row:
-        return row[key]
-    for part in key.split("."):
-        row = row.get(part) if isinstance(row, dict) else None
-    return row
+        value = None if isinstance(row, Cells) and not row[key] else row[key]
+    else:
+        value = row
+        for part in key.split("."):
+            if isinstance(value, list) and part.isdecimal() and int(part) < len(value):
+                value = value[int(part)]
+            else:
+                value = value.get(part) if isinstance(value, dict) else None
+    return value if is_present(value) else None
 
 
 def is_present(value: Any) -> bool:
@@ -26,22 +32,27 @@ def is_present(value: Any) -> bool:
 
 
 def missing(place: str, row: Row, column: str, key: str) -> UserError:
-    present = ", ".join(name for name, value in row.items() if value is not None) or "nothing"
+    present = ", ".join(str(name) for name in row if lookup(row, name) is not None) or "nothing"
     return UserError(f"{place}: no value for {column!r}; the row has {present}. Add it, or set {key}.")
 
 
-def data_source(row: Row, source: str) -> str:
-    return str(row.get("data_source") or (Path(source).stem if os.path.exists(source) else source))  # noqa: PTH110
+def data_source(row: Row, source: object) -> str:
+    if named := lookup(row, "data_source"):
+        return str(named)
+    if not isinstance(source, str):
+        return "data"
+    return Path(source).stem if os.path.exists(source) else source  # noqa: PTH110
 
 
-def images_of(place: str, row: Row, source: str, text: Any, *, sees: bool) -> tuple[Source, ...]:
+def images_of(place: str, row: Row, source: object, text: Any, *, sees: bool) -> tuple[Source, ...]:
     """`text` is what shows them, and `sees` whether the model takes any."""
     if row.get("videos"):
         raise UserError(f"{place}: the row has videos, and only text and images are supported.")
     if row.get("images") and not sees:
         raise UserError(f"{place}: the row has images, and treadle gives this model only text.")
     if row.get("images"):
-        return sources_of(place, row["images"], Path(source).parent if os.path.isfile(source) else Path())  # noqa: PTH113
+        folder = Path(str(source)).parent if os.path.isfile(str(source)) else Path()  # noqa: PTH113
+        return sources_of(place, row["images"], folder)
     if sees and MARKER in str(text):
         raise UserError(
             f"{place}: the prompt shows {MARKER}, and the column 'images' has none; "
@@ -65,9 +76,21 @@ def as_messages(
     return [_as_text(place, message, shows=shows) for message in value]
 
 
+def outline(place: str, messages: list[Message]) -> tuple[str | None, list[str]]:
+    """The shape and the texts of a `Draft`. Messages that hold more than a role and text have no shape."""
+    shape, texts = "", []
+    for message in messages:
+        if len(message) != 2 or not isinstance(text := message.get("content"), str):
+            return None, []
+        shape += f"{message['role']!r} "
+        texts.append(encodable(place, text))
+    return shape, texts
+
+
 def encodable(place: str, text: str) -> str:
     try:
-        text.encode()
+        if not text.isascii():
+            text.encode()
     except UnicodeEncodeError:
         raise UserError(f"{place}: the text holds half of a Unicode surrogate pair.") from None
     return text

@@ -61,12 +61,31 @@ def task(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def train(ppo, task):
-    """Runs the app in this process, and gives the lines of its metrics."""
+def run_app(app):
+    """Runs an app that trains in this process, and gives the lines of its metrics."""
 
-    def train(*overrides, file=None):
-        config = load_config(ppo.Config, file, [*task, *overrides])
-        asyncio.run(ppo.train(config))
+    def run_app(name, *overrides, file=None):
+        config = load_config(app(name).Config, file, overrides)
+        asyncio.run(app(name).train(config))
         return [json.loads(line) for line in (config.run.dir / "metrics.jsonl").read_text().splitlines()]
 
-    return train
+    return run_app
+
+
+@pytest.fixture
+def train(run_app, task):
+    return functools.partial(run_app, "ppo", *task)
+
+
+@pytest.fixture
+def fit(run_app, tmp_path, monkeypatch):
+    """Runs an app on rows that have their responses. Unless `val` is given, they are held out too."""
+    monkeypatch.chdir(tmp_path)
+
+    def fit(name, rows, *overrides, val=None):
+        for split, part in (("train", rows), ("val", val or rows)):
+            Path(f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
+        usual = [f"model.path={tiny_models.folder()}", "model.dtype=float32", "run.dir=run"]
+        return run_app(name, *usual, "data.train=train.jsonl", "data.val=val.jsonl", *overrides)
+
+    return fit

@@ -60,11 +60,11 @@ class Offline(Feed):
             self._batch = await on_compute_thread(
                 lambda: self._as_batch([self.inputs.train[at] for at in draws])
             )
+        self._drawn = draws.stop
         return self._batch
 
     async def end_step(self, step: int, began: float) -> None:
         batch, seconds = self._batch, time.perf_counter() - began
-        self._drawn += int(batch["groups"][-1]) + 1
         tokens = len(batch.flat("tokens"))
         self._record.metrics.log(
             {

@@ -20,6 +20,7 @@ from treadle.trainer.data.rows import Message, encodable
 
 _QUESTION = {"role": "user", "content": "?"}
 _MARK = "TreadleReply"
+_STAND_IN = {"role": "assistant", "content": _MARK}
 
 
 class Line(NamedTuple):
@@ -64,13 +65,13 @@ class Conversations:
             raw: whether a prompt and its answer are plain text, which may do without the template.
         """
         lines: list[tuple[list[int], list[bool], int]] = []
+        if 0 in trained:
+            raise UserError(f"{place}: nothing comes before the assistant's first turn.")
         for index in trained:
             if raw and self._raw:
                 prompt, reply = self._plain(messages[0]["content"], messages[1]["content"])
             else:
                 prompt, reply = self._turn(place, messages[: index + 1], tools, shows=bool(expand))
-            if not prompt:
-                raise UserError(f"{place}: nothing comes before the assistant's first turn.")
             images = prompt.count(self._placeholder) if expand and self._placeholder is not None else 0
             prompt = expand(prompt, images) if expand else prompt
             mask = lines.pop()[1] if lines and prompt[: len(lines[-1][0])] == lines[-1][0] else []
@@ -83,7 +84,7 @@ class Conversations:
         file = model / "generation_config.json"
         if self._raw or not file.exists():
             return
-        _, reply = self._turn("data", [_QUESTION, {"role": "assistant", "content": _MARK}], ())
+        _, reply = self._turn("data", [_QUESTION, _STAND_IN], ())
         settings = json.loads(file.read_text())
         known = settings.get("eos_token_id")
         if reply[-1] not in (known := [known] if isinstance(known, int) else known or []):
@@ -91,7 +92,7 @@ class Conversations:
 
     def _plain(self, prompt: str, answer: str) -> tuple[list[int], list[int]]:
         tokens, reply = self._encode(prompt, answer)
-        start = self._tokenizer.encode(prompt, verbose=False)
+        start = self._tokenizer.encode(prompt, verbose=False)  # with a BOS, if the tokenizer adds one
         added = next((at for at in range(len(start)) if start[at : at + len(tokens)] == tokens), 0)
         return start[:added] + tokens, self._ended(reply)
 
@@ -106,13 +107,17 @@ class Conversations:
             raise _left_out(place, "tools")
         content, calls = message.get("content") or "", message.get("tool_calls") or ()
         reply = whole[len(prompt) :] if whole.startswith(prompt) else ""
+        if not reply:  # the template lays out the history anew once a reply follows it
+            start = render([*history, _STAND_IN]).rpartition(_MARK)[0].rstrip()
+            if whole.startswith(start) and self._tokens(start)[-1:] == self._tokens(prompt)[-1:]:
+                reply = whole[len(start) :]
         thought = message.get("reasoning_content") or message.get("thinking") or ""
         # Templates lay out the space around a thought in their own way.
         pieces = [thought, *content.replace("<think>", "</think>").split("</think>")]
         if not reply or not all(piece.strip() in reply for piece in pieces):
             if calls or (thought and not prompt.rstrip().endswith("<think>")):
                 raise _left_out(place, "the assistant's reasoning" if thought else "the assistant's turn")
-            _, marked, end = render([*history, {"role": "assistant", "content": _MARK}]).rpartition(_MARK)
+            _, marked, end = render([*history, _STAND_IN]).rpartition(_MARK)
             if not marked:
                 raise _left_out(place, "the assistant's turn")
             reply = _spelled(prompt, thought, content) + end
@@ -146,9 +151,11 @@ class Conversations:
 
     def _encode(self, prompt: str, reply: str) -> tuple[list[int], list[int]]:
         """The reply's tokens are those that it has in context, unless one of them would span the two."""
-        encode = functools.partial(self._tokenizer.encode, add_special_tokens=False, verbose=False)
-        tokens, whole = encode(prompt), encode(prompt + reply)
-        return tokens, whole[len(tokens) :] if whole[: len(tokens)] == tokens else encode(reply)
+        tokens, whole = self._tokens(prompt), self._tokens(prompt + reply)
+        return tokens, whole[len(tokens) :] if whole[: len(tokens)] == tokens else self._tokens(reply)
+
+    def _tokens(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def _ended(self, reply: list[int]) -> list[int]:
         """Up to the token at which generation stops. What follows is the template's."""

@@ -94,13 +94,40 @@ def test_the_export_is_the_run_s_own_model(train, family, keys):
     assert {tensor.dtype for tensor in tensors("out").values()} == {torch.float32}
 
 
+@pytest.mark.parametrize(
+    ("name", "family", "keys"),
+    [
+        ("sft", "llama", ["data.answer_key=chosen"]),
+        ("dpo", "qwen3_moe", MERGED),
+        ("reward_model", "llama", [HALF]),
+        ("reward_model", "qwen2", [*LORA, HALF]),
+        ("reward_model", "distilbert", LORA),
+    ],
+    ids=str,
+)
+def test_so_it_is_for_the_apps_that_train_on_examples(app, task, name, family, keys):
+    if family == "distilbert":
+        sizes = {"dim": 16, "hidden_dim": 16, "n_layers": 2, "n_heads": 2, "vocab_size": 64}
+        config = transformers.AutoConfig.for_model(family, **sizes)
+        transformers.AutoModelForMaskedLM.from_config(config).save_pretrained("base")
+        tiny_models.tokenizer().save_pretrained("base")
+    else:  # as a base model, which does not stop at the end of a turn
+        Path(tiny_models.save("base", family), "generation_config.json").unlink()
+    Path("pairs.jsonl").write_text(json.dumps({"prompt": "a?", "chosen": "b", "rejected": "cd"}))
+    keys = ["model.path=base", "model.dtype=float32", "data.train=pairs.jsonl", "run.dir=run", *keys]
+    asyncio.run(app(name).train(load_config(app(name).Config, None, [*keys, "actor.lr=1e-2", "run.steps=2"])))
+    assert_same(export(), "run/model")
+    if name != "reward_model":
+        assert tiny_models.END_OF_TURN in transformers.GenerationConfig.from_pretrained("out").eos_token_id
+
+
 def test_an_adapter_is_merged_on_request_and_its_moved_origins_are_named(train):
     base, adapter = shutil.copytree(tiny_models.folder(), "base"), shutil.copytree(tiny_models.adapter(), "a")
     Path("t.jinja").write_text(template := "{{ messages[0].content }}=")
     train(f"model.path={base}", f"model.lora_adapter={adapter}", "data.chat_template=t.jinja", "run.steps=1")
     assert_same(export(), "run/model")
     keys = ["export.lora=merged"]
-    for key, old in (("base", "base"), ("chat_template", "t.jinja"), ("base_adapter", "a")):
+    for key, old in (("base", "base"), ("base_adapter", "a"), ("chat_template", "t.jinja")):
         Path(old).rename(f"moved_{old}")
         with pytest.raises(UserError, match=f"If it has moved, set export.{key}"):
             export(*keys)

@@ -1,5 +1,6 @@
 """Training on real Ray: a private instance, and a cluster of two nodes of which one lacks the user's code."""
 
+import asyncio
 import json
 import os
 import secrets
@@ -18,8 +19,10 @@ import torch
 
 from treadle import trainer
 from treadle.protocol import UserError
+from treadle.trainer.exporting import ExportOptions, export_checkpoint
 
 ROOT = Path(__file__).parent.parent
+VISIBLE_NPUS = "ASCEND_RT_VISIBLE_DEVICES"
 PATHS = {"PYTHONPATH": os.pathsep.join(sys.path)}
 
 # `trouble` acts once, in the first process that comes by after the step has been written.
@@ -157,7 +160,7 @@ class TestTwoNodes:
                 )
             ]
             try:
-                yield {"address": address, "private": private, "notes": notes}
+                yield {"address": address, "private": private, "notes": notes, "start": start}
             finally:
                 for node in nodes:
                     os.killpg(node.pid, signal.SIGKILL)
@@ -192,6 +195,8 @@ class TestTwoNodes:
         for name in ("critic/score/mean", "actor/grad_norm"):
             assert [line[name] for line in found] == pytest.approx([line[name] for line in alone], rel=1e-3)
         torch.testing.assert_close(weights("run"), weights("alone"), rtol=0, atol=2e-4)
+        asyncio.run(export_checkpoint(ExportOptions(checkpoint="run", to=Path("exported/model"))))
+        torch.testing.assert_close(weights("exported"), weights("run"), rtol=0, atol=0)
 
     def test_overlapping_steps_run_the_user_s_code_on_both_nodes_and_restart_until_a_collective_hangs(
         self, train, cluster, options, on_ray, capfd
@@ -207,6 +212,34 @@ class TestTwoNodes:
         assert len(lines()) == 5
         assert max(line["training/staleness/max"] for line in lines()) == 2
         assert 0 < sum(line["reward/copied/mean"] for line in lines()) < 5
+
+    def test_ray_address_names_the_cluster_and_a_critic_and_a_reference_have_ranks_of_their_own(
+        self, train, cluster, monkeypatch, roles
+    ):
+        options = ["algorithm.advantage=gae", "algorithm.kl_coef=0.1", "actor.lr=1e-3", "run.steps=2"]
+        alone = train(*options, "run.dir=alone")
+        monkeypatch.setenv("RAY_ADDRESS", cluster["address"])
+        own = ["cluster.critic_workers=1", "cluster.reference_workers=1"]
+        found = train(*options, "cluster.kind=ray", "cluster.nodes=2", *own)
+        assert sorted(roles) == ["actor", "critic", "reference"]
+        for name in ("actor/kl_loss", "actor/grad_norm", "critic/grad_norm"):
+            assert [line[name] for line in found] == pytest.approx(
+                [x[name] for x in alone], rel=1e-2, abs=1e-6
+            )
+
+    @pytest.fixture
+    def roles(self, monkeypatch):
+        """The role of each worker that is started."""
+        from treadle.trainer.cluster.ray_cluster import _Remote
+
+        started, start = [], _Remote.__init__
+
+        def noting(self, role, *rest):
+            started.append(role)
+            start(self, role, *rest)
+
+        monkeypatch.setattr(_Remote, "__init__", noting)
+        return started
 
     def test_a_checkpoint_folder_that_a_node_does_not_see_is_refused(self, train, cluster, on_ray):
         with pytest.raises(UserError, match=r"run.checkpoints: rank \d of the actor does not see"):
@@ -227,6 +260,43 @@ class TestTwoNodes:
     def test_the_wait_for_what_never_comes_is_bounded(self, train, on_ray, override, message):
         with pytest.raises(UserError, match=message):
             train(*on_ray, "cluster.wait_minutes=0.02", override)
+
+    def test_each_worker_gets_npus_of_its_own_and_too_few_are_refused(self, ppo, task, cluster, on_ray):
+        """A third node declares four NPUs. This test is last, since Ray is slow to miss that node."""
+        import ray
+
+        from treadle.trainer.cluster.ray_placement import reserve
+        from treadle.trainer.cluster.ray_session import ray_session
+
+        @ray.remote
+        class Probe:
+            async def devices(self):
+                """As `Host.start` reports them, and as CANN would see them."""
+                named = ray.get_runtime_context().get_accelerator_ids()
+                return [name for names in named.values() for name in names], os.environ[VISIBLE_NPUS]
+
+        async def devices(*overrides):
+            config = trainer.load_config(ppo.Config, None, [*task, *on_ray, "cluster.nodes=3", *overrides])
+            async with ray_session(config.cluster, print) as until, reserve(config, until, print) as places:
+                probes = [
+                    Probe.options(**place.options).remote() for role in places.values() for place in role
+                ]
+                return [await probe.devices.remote() for probe in probes]
+
+        start = [*cluster["start"], f"--address={cluster['address']}", '--resources={"NPU": 4}']
+        variables = os.environ | {VISIBLE_NPUS: "2,3,5,7"}
+        node = subprocess.Popen(start, env=variables, stdout=subprocess.DEVNULL, start_new_session=True)
+        try:
+            server = ["cluster.samplers=1", "rollout.backend=vllm", "rollout.tensor_parallel=2"]
+            named, visible = zip(*asyncio.run(devices("cluster.workers=2", *server)), strict=True)
+            assert tuple(map(",".join, named)) == visible
+            assert list(map(len, named)) == [1, 1, 2]
+            assert sorted(name for names in named for name in names) == ["2", "3", "5", "7"]
+            with pytest.raises(UserError, match=r"need 2.5 CPUs and 5 NPUs, and the cluster has .* 4 NPUs"):
+                asyncio.run(devices("cluster.workers=5", "cluster.wait_minutes=0"))
+        finally:
+            os.killpg(node.pid, signal.SIGKILL)
+            node.wait()
 
 
 def test_an_address_at_which_nothing_answers_is_named(train):

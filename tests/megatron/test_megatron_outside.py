@@ -9,13 +9,13 @@ import tiny_vision
 import torch
 from safetensors.torch import load_file
 from test_engine import WEIGHTED, make_batch
-from test_megatron_engine import CP, EP, ETP, PP, TP, make, pool, share  # noqa: F401
+from test_megatron_engine import CLOSE, CP, EP, ETP, PP, TP, gradients, make, pool, share  # noqa: F401
 from with_megatron import NEEDS_MEGATRON
 
 from treadle.engines import ModelOptions
 from treadle.engines.conversion import convert_checkpoint
 from treadle.engines.megatron import keys
-from treadle.protocol import UserError
+from treadle.protocol import Loss, UserError
 
 pytestmark = NEEDS_MEGATRON
 
@@ -51,6 +51,28 @@ def test_one_process_makes_of_any_layout_s_checkpoint_what_its_ranks_export(
     pool.run(ranks, step_save_and_export, path, layout, model, tmp_path)
     options = ModelOptions(path=path, dtype="bfloat16", **model)
     convert_checkpoint(str(tmp_path / "saved"), options, tmp_path / "out")
+    ours, own = (load_file(tmp_path / name / "model.safetensors") for name in ("out", "own"))
+    torch.testing.assert_close(ours, own, rtol=0, atol=0)
+
+
+RANKED = Loss(lambda x: (x["score"].square().sum(), {}), ("score",))
+
+
+def score_save_and_export(_, path, layout, folder):
+    engine = make(path, layout, head="score")
+    metrics = engine.update(make_batch() if layout is None else share(engine, make_batch()), RANKED)
+    engine.save(folder / "saved")
+    engine.export(folder / "own")
+    return metrics
+
+
+@pytest.mark.parametrize(("family", "layout"), [("llama", TP | PP), ("qwen3_moe", CP | EP)], ids=str)
+def test_a_reward_model_trains_as_on_fsdp_and_its_checkpoint_is_exported(pool, tmp_path, family, layout):  # noqa: F811
+    path = tiny_models.folder(family)
+    metrics = pool.run(4, score_save_and_export, path, layout, tmp_path)
+    assert metrics == [pytest.approx(score_save_and_export(0, path, None, tmp_path / "fsdp"), rel=1e-4)] * 4
+    torch.testing.assert_close(gradients(tmp_path / "saved"), gradients(tmp_path / "fsdp/saved"), **CLOSE)
+    convert_checkpoint(str(tmp_path / "saved"), ModelOptions(path=path), tmp_path / "out", classifier=True)
     ours, own = (load_file(tmp_path / name / "model.safetensors") for name in ("out", "own"))
     torch.testing.assert_close(ours, own, rtol=0, atol=0)
 

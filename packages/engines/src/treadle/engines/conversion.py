@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 import tempfile
 import warnings
@@ -37,22 +36,24 @@ def convert_checkpoint(
     Args:
         checkpoint: a folder or an fsspec URL, from any back end and layout.
         options: those that the engine had. What did not train comes from the model that they name.
+        classifier: whether the engine had a score head. Its adapter, if any, is merged.
         tick: called between tensors. It may raise, to end the work.
     """
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
-    saved, model = SavedWeights(checkpoint), models.empty_model(options)
+    options = models.with_score_head(options) if classifier else options
+    saved, model = SavedWeights(checkpoint), models.empty_model(options, classifier=classifier)
     adapter = models.Adapter(model, options) if options.has_adapter else None
     _check_fit(saved.shapes, model, options, checkpoint)
     path.mkdir(parents=True, exist_ok=True)
     try:
-        if adapter and options.lora_export == "adapter":
+        if adapter and options.lora_export == "adapter" and not classifier:
             adapter.write({name: saved.read(name).to(dtype) for name in saved.shapes}, options.path, path)
             return
         # A file with an output layer of its own trains it apart, whatever the config says.
-        parted = saved.shapes.keys() & _later_names(model).keys()
-        plain = models.empty_model(options, untied=adapter.on_tied_head if adapter else bool(parted))
-        with contextlib.suppress(OSError):  # a model without one has its config's
-            plain.generation_config = transformers.GenerationConfig.from_pretrained(options.path)
+        untied = adapter.on_tied_head if adapter else bool(saved.shapes.keys() & _later_names(model))
+        plain = models.empty_model(options, untied=untied, classifier=classifier)
+        if not classifier:
+            plain.generation_config = _generation_config(options.path)
         later = _later_names(plain)
         names = [name for name in plain.state_dict() if name not in later]
         with tempfile.TemporaryDirectory(dir=path) as scratch:
@@ -98,11 +99,20 @@ def _check_fit(
         )
 
 
-def _later_names(model: PreTrainedModel) -> dict[str, Tensor]:
+def _generation_config(path: str) -> transformers.GenerationConfig:
+    """As `from_pretrained` finds it."""
+    read = transformers.GenerationConfig.from_pretrained
+    try:
+        return read(path)
+    except OSError:
+        return read(path, config_file_name="config.json", _from_model_config=True)
+
+
+def _later_names(model: PreTrainedModel) -> set[str]:
     """Of tensors that have several, as tied ones do: all but the first."""
     state = model.state_dict(keep_vars=True)
     first = {tensor: name for name, tensor in reversed(state.items())}
-    return {name: tensor for name, tensor in state.items() if first[tensor] != name}
+    return {name for name, tensor in state.items() if first[tensor] != name}
 
 
 def _quantized_names(model: PreTrainedModel) -> set[str]:

@@ -78,10 +78,12 @@ class BaseWeights:
         parents: dict[nn.Module, tuple[nn.Module, str]] = {}
         files: dict[Tensor, Path] = {}
         thread = threading.current_thread()
-        vocabulary = models.load_config(options, classifier=classifier).get_text_config().vocab_size
 
         def prefix(module: nn.Module) -> str:
             return f"{prefix(parents[module][0])}{parents[module][1]}." if module in parents else ""
+
+        def in_block(module: nn.Module) -> bool:
+            return isinstance(module, nn.ModuleList) or (module in parents and in_block(parents[module][0]))
 
         def park(tensor: Tensor) -> Path:
             if tensor not in files:
@@ -94,9 +96,8 @@ class BaseWeights:
 
         def on_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
             loaded = getattr(module, name, None) is not None and not parameter.is_meta
-            # transformers goes on to compare and index the embeddings.
-            embeds = isinstance(module, nn.Embedding) or parameter.shape[:1] == (vocabulary,)
-            if threading.current_thread() is thread and loaded and not embeds:
+            # transformers goes on to compare the embeddings, and to fill a new head.
+            if threading.current_thread() is thread and loaded and in_block(module):
                 tick()
                 if prefix(module) + name in wanted:
                     park(parameter)

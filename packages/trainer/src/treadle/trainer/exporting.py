@@ -6,7 +6,7 @@ import fcntl
 import json
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,8 +19,8 @@ from treadle.engines.conversion import convert_checkpoint
 from treadle.protocol import UserError, option
 from treadle.trainer import storage
 from treadle.trainer.checkpoints import Checkpoint
-from treadle.trainer.config import DataOptions
-from treadle.trainer.data.inputs import _set_chat_template
+from treadle.trainer.config import DataOptions, RunConfig
+from treadle.trainer.data import Conversations, read_tokenizer
 from treadle.trainer.folder import replacing
 from treadle.trainer.shelf import STATE, Shelf
 
@@ -82,18 +82,16 @@ async def export_checkpoint(options: ExportOptions) -> str:
 def _export(options: ExportOptions, tick: Callable[[], None]) -> str:
     transformers.logging.disable_progress_bar()
     checkpoint = _find(str(options.checkpoint).rstrip("/"))
-    config, to = checkpoint.state["config"], options.to.resolve()
-    model = _model_options(config["model"], options)
+    saved, to = checkpoint.state["config"], options.to.resolve()
     role = "reward_model" if checkpoint.has("reward_model") else "actor"
+    config = _run_config(saved, options, classifier=role == "reward_model")
+    model, classifier = config.model, config.classifies
     for key, source in (("model.path", model.path), ("model.lora_adapter", model.lora_adapter)):
         if source and Path(source).resolve() == to:
             raise UserError(f"export.to: {to} is the run's {key}. Name another folder.")
-    classifier = role == "reward_model"
+    tokenizer = read_tokenizer(config)
     sees = models.takes_images(models.load_config(model, classifier=classifier))
-    processor = models.ImageProcessor(model) if sees else None
-    tokenizer = models.load_tokenizer(model)
-    template = options.chat_template or config["data"].get("chat_template")
-    _set_chat_template(tokenizer, DataOptions(train="", chat_template=template))
+    processor = models.ImageProcessor(model) if sees and not classifier else None
 
     with _claimed(to), replacing(to) as draft:
         dtype = getattr(torch, options.dtype)
@@ -103,6 +101,8 @@ def _export(options: ExportOptions, tick: Callable[[], None]) -> str:
         if processor:
             processor.save(draft)
         tokenizer.save_pretrained(draft)
+        if not classifier and not saved.get("rollout"):
+            Conversations(config, tokenizer).declare_end(draft)
         (draft / _RECEIPT).write_text(json.dumps(_contents(draft), indent=1))
         tick()
         _check_replaceable(to)  # again, since minutes may have passed
@@ -130,14 +130,28 @@ def _find(place: str) -> Checkpoint:
     return Checkpoint.open(shelf.path(steps[-1]))
 
 
-def _model_options(saved: dict[str, Any], options: ExportOptions) -> ModelOptions:
-    saved = saved | {"lora_targets": tuple(saved.get("lora_targets", ()))}
-    if options.lora and not ModelOptions(**saved).has_adapter:
+def _run_config(saved: dict[str, Any], options: ExportOptions, *, classifier: bool) -> RunConfig:
+    """What a run's config says of its model and its chats, with the export's keys in their places."""
+    model = ModelOptions(**saved["model"] | {"lora_targets": tuple(saved["model"].get("lora_targets", ()))})
+    if options.lora and not model.has_adapter:
         raise UserError("export.lora: this has no effect, as the run had no LoRA. Leave it out.")
-    if options.base_adapter and not saved.get("lora_adapter"):
+    if options.lora == "adapter" and classifier:
+        raise UserError("export.lora: an adapter has no place for a reward model's head. Leave it out.")
+    if options.base_adapter and not model.lora_adapter:
         raise UserError("export.base_adapter: this has no effect, as the run began with none. Leave it out.")
-    given = {"path": options.base, "lora_adapter": options.base_adapter, "lora_export": options.lora}
-    return ModelOptions(**saved | {name: value for name, value in given.items() if value})
+    model = replace(
+        model,
+        path=options.base or model.path,
+        lora_adapter=options.base_adapter or model.lora_adapter,
+        lora_export=options.lora or model.lora_export,
+    )
+    data = DataOptions(**{key: saved["data"][key] for key in ("train", "chat_template_kwargs", "raw_text")})
+    data = replace(data, chat_template=options.chat_template or saved["data"]["chat_template"])
+    return (_ClassifierConfig if classifier else RunConfig)(model=model, data=data)
+
+
+class _ClassifierConfig(RunConfig):
+    classifies = True
 
 
 @contextlib.contextmanager

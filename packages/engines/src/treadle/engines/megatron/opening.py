@@ -27,8 +27,6 @@ def check_model(model: models.ModelOptions, options: EngineOptions, section: str
 def open_backend(
     model: models.ModelOptions, options: EngineOptions, device: torch.device, head: HeadKind, ranks: Ranks
 ) -> Backend:
-    if head == "score":
-        raise UserError("backend: Megatron runs no classifier. Use fsdp.")
     check_model(model, options)
     if device.type == "npu":
         _adapt_to_ascend()

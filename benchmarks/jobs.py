@@ -1,4 +1,4 @@
-"""One timed GRPO run, which either trainer does in a process of its own."""
+"""Timed runs, which each side does in a process of its own."""
 
 import json
 import os
@@ -32,22 +32,25 @@ class Job:
 
     def run(self, trainer: str) -> dict[str, float]:
         """Response tokens generated and trained each second, and the peak memory."""
-        script = Path(__file__).absolute().with_name(f"run_{trainer}.py")
-        environment = os.environ | _KEEP_MEMORY | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "job.json").write_text(json.dumps(asdict(self)))
-            subprocess.run(
-                [sys.executable, script], cwd=folder, env=environment, stdout=sys.stderr, check=True
-            )
-            return json.loads(Path(folder, "result.json").read_text())
+        return run_script(f"run_{trainer}.py", asdict(self))
 
     @classmethod
     def receive(cls) -> "Job":
         return cls(**json.loads(Path("job.json").read_text()))
 
 
+def run_script(name: str, job: dict[str, Any]) -> dict[str, float]:
+    """Runs a script of this folder in a new one, where it finds `job.json`. It answers with `report`."""
+    script = Path(__file__).absolute().with_name(name)
+    environment = os.environ | _KEEP_MEMORY | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "job.json").write_text(json.dumps(job))
+        subprocess.run([sys.executable, script], cwd=folder, env=environment, stdout=sys.stderr, check=True)
+        return json.loads(Path(folder, "result.json").read_text())
+
+
 def report(tokens: list[float], seconds: list[float]) -> None:
-    """Answers `Job.run` with each step's figures. Memory is the GPU's if one was used, else the process's."""
+    """Answers with each step's figures. Memory is the GPU's if one was used, else the process's."""
     on_gpu = torch.cuda.is_initialized()
     peak = (
         torch.cuda.max_memory_allocated()

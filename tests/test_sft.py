@@ -16,7 +16,8 @@ from treadle.engines import ModelOptions, models
 from treadle.protocol import UserError
 
 TOOL_TEMPLATE = (
-    "{% for tool in tools or () %}{{ tool.function.name }}#{% endfor %}{% for m in messages %}{{ m.role[0] }}:"
+    "{% for tool in tools or () %}{{ tool.function.name }}#{% endfor %}"
+    "{% for m in messages %}{{ m.role[0] }}:"
     "{{ m.content }}{% for call in m.tool_calls %}{{ call.function.name }}{% for name, value in "
     "call.function.arguments.items() %} {{ name }}={{ value }}{% endfor %}{% endfor %}<end>{% endfor %}"
     "{% if add_generation_prompt %}a:{% endif %}"
@@ -56,8 +57,9 @@ def test_losses_and_gradients_equal_trl_s(fit, form):
 
     tokenizer = tiny_models.tokenizer()
     tokenizer.chat_template = (  # TRL needs the assistant's turns marked
-        "{% for m in messages %}{{ m.role[0] }}:{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<end>"
-        "{% endgeneration %}{% else %}{{ m.content }}<end>{% endif %}{% endfor %}"
+        "{% for m in messages %}{{ m.role[0] }}:{% if m.role == 'assistant' %}"
+        "{% generation %}{{ m.content }}<end>{% endgeneration %}"
+        "{% else %}{{ m.content }}<end>{% endif %}{% endfor %}"
         "{% if add_generation_prompt %}a:{% endif %}"
     )
     settings = {"learning_rate": 1e-2, "lr_scheduler_type": "constant", "max_steps": 3, "logging_steps": 1}

@@ -6,7 +6,7 @@ import string
 import sys
 from pathlib import Path
 
-SIZES = {"test": 256, "val": 64, "sft": 256, "train": 1024}
+SIZES = {"test": 256, "val": 64, "sft": 128, "train": 1024}
 
 
 def question(generator: random.Random) -> dict[str, str]:

@@ -12,10 +12,10 @@ _BAD_STEPS = 3
 class RewardWatch:
     """A failed call gives no score. The run stops if no call has ever worked, or most keep failing."""
 
-    def __init__(self, warn: Callable[[str], None], *, agent: bool = False) -> None:
+    def __init__(self, warn: Callable[[str], None], *, agent: bool = False, worked: bool = False) -> None:
         self._agent = agent
         self._warn = warn
-        self._worked = False
+        self._worked = worked  # before a resume
         self._calls = self._failures = self._bad_steps = 0
         self._last_failure = ""
 

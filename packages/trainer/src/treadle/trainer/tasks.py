@@ -1,7 +1,7 @@
 """Awaits several things at once."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
 R = TypeVar("R")
@@ -17,3 +17,14 @@ async def all_of(calls: Iterable[Awaitable[R]]) -> list[R]:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         raise
+
+
+async def as_they_end(calls: Iterable[Awaitable[R]], most: int, take: Callable[[R], None]) -> None:
+    """Keeps `most` of `calls` running: the next begins as soon as any ends. A failure cancels the rest."""
+    waiting = iter(calls)
+
+    async def work() -> None:
+        for call in waiting:
+            take(await call)
+
+    await all_of(work() for _ in range(most))

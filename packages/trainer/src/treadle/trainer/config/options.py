@@ -149,6 +149,7 @@ class RunConfig:
 
     command: ClassVar[str] = "ppo"  # no other resumes its checkpoints
     classifies: ClassVar[bool] = False  # whether `model` scores whole rows
+    trains: ClassVar[bool] = True  # if not, it has samplers and no engines
 
     model: ModelOptions
     data: DataOptions
@@ -157,7 +158,7 @@ class RunConfig:
     tracking: TrackingOptions = field(default_factory=TrackingOptions)
 
     def __post_init__(self) -> None:
-        if not self.data.train:
+        if self.trains and not self.data.train:
             raise UserError("data.train: name at least one file or hub id.")
         if not self.data.val:
             refuse_unused(self, "run", "without data.val", "keep_best")
@@ -221,7 +222,7 @@ class Config(RunConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_episodes()
-        if self.rollout.temperature == 0:
+        if self.trains and self.rollout.temperature == 0:
             raise UserError(
                 "rollout.temperature: greedy responses leave nothing to learn from. Set it above 0."
             )

@@ -44,10 +44,12 @@ def load_config(schema: type[C], file: Path | None = None, overrides: Sequence[s
     """Relative paths start at `file` if they are in it, and otherwise at the working directory.
 
     A schema may have `forms`, other schemas by the name of a section. Giving that section chooses one.
+    It may also have `adopt`, which rewrites what a file holds.
     """
     given = {str(name): value for name, value in _read_file(file).items()} if file is not None else {}
     named = {name.partition("=")[0].partition(".")[0] for name in (*given, *overrides)}
     schema = next((form for name, form in getattr(schema, "forms", {}).items() if name in named), schema)
+    given = getattr(schema, "adopt", dict)(given)
     keys = keys_of(schema)
     tree: dict[str, dict[str, Any]] = {key.section: {} for key in keys.values()}
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from treadle.trainer.config.reading import Dumper, keys_of
+from treadle.trainer.config.reading import Dumper, Key, keys_of
 from treadle.trainer.config.rows import Rows
 from treadle.trainer.report import as_text
 from treadle.trainer.tracking import Secrets
@@ -46,9 +46,11 @@ def as_yaml(config: Any) -> str:
 
 def describe_keys(schema: type) -> list[tuple[str, str, str]]:
     """Each key's name, default and meaning, also those that only one of its other forms has."""
-    rows, keys = [], keys_of(schema)
-    for form in getattr(schema, "forms", {}).values():
-        keys |= {name: key for name, key in keys_of(form).items() if name not in keys}
+    rows = []
+    keys: dict[str, Key] = {}
+    for form in (schema, *getattr(schema, "forms", {}).values()):
+        left_out = {*keys, *getattr(form, "idle_keys", tuple)()}
+        keys |= {name: key for name, key in keys_of(form).items() if name not in left_out}
     for name, key in keys.items():
         default = key.field.default_factory() if callable(key.field.default_factory) else key.field.default
         meaning = key.field.metadata["description"]

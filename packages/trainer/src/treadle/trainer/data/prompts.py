@@ -30,6 +30,7 @@ from treadle.trainer.data.rows import (
 from treadle.trainer.data.wording import Wording
 
 _ANSWER_KEYS = ("reward_model.ground_truth", "answer")
+_MEANT = ("data_source", "extra_info", "reward_model", "videos")
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,10 +105,7 @@ class PromptMaker:
         self._wording = Wording(options)
         self._variables = {"add_generation_prompt": True, **options.chat_template_kwargs}
         self._variables |= {"tools": list(tools)} if tools else {}
-        self._needs_answer = needs_answer or options.answer_key is not None
-        self._answer_keys = (options.answer_key,) if options.answer_key else _ANSWER_KEYS
-        meant = (options.prompt_key, *self._answer_keys)
-        self._meant = {"data_source", "extra_info", "reward_model", "videos", *meant}
+        self._needs_answer = needs_answer
         self._has_template = bool(tokenizer.chat_template)
         self._limit, self._why = _limit(options.max_prompt_tokens, context, max_tokens)
         limits = (self._limit, cache and cache - (max_tokens or 1))
@@ -136,13 +134,8 @@ class PromptMaker:
             raise UserError(
                 f"{place}: the tokenizer has no chat template for messages. Set data.chat_template."
             )
-        for key in self._answer_keys:
-            if (answer := lookup(row, key)) is not None:
-                break
-        if answer is None and self._needs_answer:
-            raise missing(place, row, key, "data.answer_key")
-        if not isinstance(extra := row.get("extra_info") or {}, dict):
-            raise UserError(f"{place}: 'extra_info' must be an object, not {extra!r:.60}.")
+        answer = answer_in(place, row, self._options.answer_key, needed=self._needs_answer)
+        extra = _own_extra_info(place, row)
         columns = {name: _column(place, row if name in row else extra, name) for name in self._columns}
         kind = (source, str(row.get("data_source")), answer is not None, tuple(row))
         if kind not in self._kinds:
@@ -191,14 +184,33 @@ class PromptMaker:
         if self._placeholders and images:
             tokens = self._placeholders.expand(place, tokens, images)
         given = {name: value for name, value in row.items() if isinstance(name, str) and name != "images"}
-        extra = {
-            name: value for name, value in given.items() if name not in self._meant and is_present(value)
-        }
-        extra |= row.get("extra_info") or {}
+        extra = extra_info_in(place, given, self._options.prompt_key, self._options.answer_key)
         ids = np.array(tokens, np.int32)
         return Prompt(
             place, ids, data_source(row, source), answer, extra, columns, messages, images, given, is_text
         )
+
+
+def answer_in(place: str, row: Row, answer_key: str | None, *, needed: bool = False) -> Any:
+    for key in (answer_key,) if answer_key else _ANSWER_KEYS:
+        if (answer := lookup(row, key)) is not None:
+            return answer
+    if needed or answer_key is not None:
+        raise missing(place, row, key, "data.answer_key")
+    return None
+
+
+def extra_info_in(place: str, row: Row, prompt_key: str, answer_key: str | None) -> dict[str, Any]:
+    """The row's own, over the columns that have no other meaning."""
+    meant = {*_MEANT, prompt_key, *((answer_key,) if answer_key else _ANSWER_KEYS)}
+    others = {name: value for name, value in row.items() if name not in meant and is_present(value)}
+    return others | _own_extra_info(place, row)
+
+
+def _own_extra_info(place: str, row: Row) -> dict[str, Any]:
+    if not isinstance(extra := row.get("extra_info") or {}, dict):
+        raise UserError(f"{place}: 'extra_info' must be an object, not {extra!r:.60}.")
+    return extra
 
 
 def _limit(asked: int | None, context: int | None, max_tokens: int | None) -> tuple[int | None, str]:

@@ -14,6 +14,7 @@ from treadle.rollout.rewards import (
     Rewards,
     RewardWorker,
     Score,
+    answer_of,
 )
 from treadle.rollout.sampler import Sampler
 from treadle.rollout.sandbox import Sandbox, SandboxOptions, ToolFailure, Workspace
@@ -43,6 +44,7 @@ __all__ = [
     "Trajectory",
     "Transcript",
     "Workspace",
+    "answer_of",
     "open_sampler",
     "single_answer",
 ]

@@ -14,7 +14,7 @@ from treadle.rollout.rewards.classifier import ClassifierOptions, Logits, conver
 from treadle.rollout.rewards.code import code_tests
 from treadle.rollout.rewards.combined import Rewards, add_up
 from treadle.rollout.rewards.judge import JudgeOptions
-from treadle.rollout.rewards.options import Function, RewardFailure, RewardOptions, Score
+from treadle.rollout.rewards.options import Function, RewardFailure, RewardOptions, Score, answer_of
 from treadle.rollout.rewards.pool import RewardPool
 from treadle.rollout.rewards.siblings import Siblings
 from treadle.rollout.rewards.worker import RewardWorker, as_figures, describe_error, load_function
@@ -33,6 +33,7 @@ __all__ = [
     "Score",
     "Siblings",
     "add_up",
+    "answer_of",
     "as_figures",
     "code_tests",
     "conversation_tokens",

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 __all__ = [
@@ -27,24 +28,37 @@ _STATED_CHOICE = re.compile(
 _BARE_CHOICE = re.compile(r"\W*([A-Z])(?:\W*$|[).:]\s)")
 
 
+class _Graded(float):
+    """A score, with the answer that was found in the response, in one spelling. It is empty for none."""
+
+    pred: str
+
+
+def _graded(score: float, pred: object) -> float:
+    graded = _Graded(score)
+    graded.pred = "" if pred is None else str(pred)
+    return graded
+
+
 def exact_match(solution_str: str, ground_truth: object) -> float:
     """1 if the response is the answer, or one of a list of them, apart from white space around it."""
     if isinstance(ground_truth, list):
         return max((exact_match(solution_str, answer) for answer in ground_truth), default=0.0)
+    text = solution_str.strip()
     if type(ground_truth) in (int, float):
-        return last_number(solution_str, ground_truth) * bool(_NUMBER.fullmatch(solution_str.strip()))
-    return float(solution_str.strip() == str(ground_truth).strip())
+        return _same_number(_numbers(text)[-1:] if _NUMBER.fullmatch(text) else [], ground_truth)
+    return _graded(text == str(ground_truth).strip(), text)
 
 
 def last_number(solution_str: str, ground_truth: object) -> float:
     """1 if the last number in the response is the last number in the answer."""
-    return float(_numbers(solution_str)[-1:] == [_answer(ground_truth)])
+    return _same_number(_numbers(solution_str)[-1:], ground_truth)
 
 
 def gsm8k(solution_str: str, ground_truth: object) -> float:
     """1 if the number after the response's last `####` is the last number in the answer."""
     _, marker, rest = solution_str.rpartition("####")
-    return float(_numbers(rest)[:1] == [_answer(ground_truth)] and bool(marker))
+    return _same_number(_numbers(rest)[:1] if marker else [], ground_truth)
 
 
 def math_verify(solution_str: str, ground_truth: object) -> float:
@@ -55,7 +69,8 @@ def math_verify(solution_str: str, ground_truth: object) -> float:
     marked = [text if re.search(r"\\boxed|(?<!\\)\$.+\$", text) else rf"\boxed{{{text}}}" for text in answers]
     if not (expected := [found for text in marked for found in parse(text)]):
         raise ValueError(f"the answer {ground_truth!r} cannot be read as maths")
-    return float(verify(expected, parse(_after_reasoning(solution_str))))
+    found = parse(_after_reasoning(solution_str))
+    return _graded(verify(expected, found), _spelling(found[0]) if found else None)
 
 
 def multiple_choice(solution_str: str, ground_truth: object) -> float:
@@ -67,7 +82,8 @@ def multiple_choice(solution_str: str, ground_truth: object) -> float:
         raise ValueError(f"the answer {ground_truth!r} is no letter and no index")
     text = _after_reasoning(solution_str)
     stated, bare = _STATED_CHOICE.findall(text), _BARE_CHOICE.match(text)
-    return float((stated[-1] if stated else bare and bare[1]) == right)
+    chosen = stated[-1] if stated else bare and bare[1]
+    return _graded(chosen == right, chosen)
 
 
 def regex_format(solution_str: str, pattern: str) -> float:
@@ -84,7 +100,8 @@ def reasoning_gym(solution_str: str, extra_info: dict[str, Any], ground_truth: o
     metadata = json.loads(metadata) if isinstance(metadata, str) else metadata
     text = _after_reasoning(solution_str)
     answer = text.rpartition("<answer>")[2].partition("</answer>")[0].strip()
-    return _gym_scorer(metadata["source_dataset"])(answer, {"answer": ground_truth, "metadata": metadata})
+    entry = {"answer": ground_truth, "metadata": metadata}
+    return _graded(_gym_scorer(metadata["source_dataset"])(answer, entry), answer * ("<answer>" in text))
 
 
 @functools.cache
@@ -96,6 +113,23 @@ def _gym_scorer(task: str) -> Callable[..., float]:
 
 def _after_reasoning(text: str) -> str:
     return text.rpartition("</think>")[2]
+
+
+def _same_number(found: list[Decimal], ground_truth: object) -> float:
+    """`found` has one number or none."""
+    digits = f"{found[0]:f}" if found else ""
+    return _graded(
+        found == [_answer(ground_truth)], digits.rstrip("0").rstrip(".") if "." in digits else digits
+    )
+
+
+def _spelling(expression: Any) -> str:
+    """0.5 and 2/4 are both 1/2. Nothing is evaluated, since a power may never end."""
+    try:
+        text = str(expression)
+        return str(Fraction(text)) if re.fullmatch(r"-?\d+[./]\d+", text) else text
+    except Exception:  # SymPy cannot print all that it can parse, and that must not fail the score
+        return ""
 
 
 def _answer(ground_truth: object) -> Decimal:

@@ -13,7 +13,7 @@ from treadle.protocol import UserError
 from treadle.rollout.rewards.classifier import Classifier, ClassifierOptions, Logits, served_logits
 from treadle.rollout.rewards.code import code_tests
 from treadle.rollout.rewards.judge import JudgeOptions, judge
-from treadle.rollout.rewards.options import Abstained, Function, RewardOptions, Score
+from treadle.rollout.rewards.options import Abstained, Function, RewardOptions, Score, answer_of, with_answer
 from treadle.rollout.rewards.pool import RewardPool
 from treadle.rollout.rewards.signature import Signature
 from treadle.rollout.sandbox import Sandbox
@@ -162,7 +162,8 @@ def add_up(parts: Sequence[tuple[str, float, Score]]) -> Score:
                 total[key] += weight * value
             else:
                 total[f"{name}/{key}"] = value
-    return dict(total)
+    answers = (answer_of(part) for _, _, part in parts)
+    return with_answer(dict(total), next((answer for answer in answers if answer is not None), None))
 
 
 def _key(function: Function) -> Hashable:

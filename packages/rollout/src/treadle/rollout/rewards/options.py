@@ -13,6 +13,27 @@ Function = str | Callable[..., Any]
 BUILT_IN = (*builtin.__all__, "code_tests", "judge", "classifier", "auto")
 
 
+class Answered(dict[str, float]):
+    """A `Score` that also has the answer which the reward found in the response, for a majority vote."""
+
+    pred = ""  # if it found none
+
+
+def with_answer(score: Score, pred: str | None) -> Score:
+    if pred is None:
+        return score
+    answered = Answered(score)
+    answered.pred = pred
+    return answered
+
+
+def answer_of(score: Score) -> str | None:
+    """What the reward gave as `pred`, as text."""
+    if isinstance(score, Answered):
+        return score.pred
+    return repr(score["pred"]) if "pred" in score else None
+
+
 class RewardFailure(Exception):
     """A call that hung, raised, ended two workers, or returned no finite number."""
 

@@ -18,7 +18,14 @@ from typing import Any, Self
 from treadle.protocol import UserError
 from treadle.rollout.rewards import builtin, worker
 from treadle.rollout.rewards.batcher import Batcher
-from treadle.rollout.rewards.options import BUILT_IN, Abstained, RewardFailure, RewardOptions, Score
+from treadle.rollout.rewards.options import (
+    BUILT_IN,
+    Abstained,
+    RewardFailure,
+    RewardOptions,
+    Score,
+    with_answer,
+)
 from treadle.rollout.rewards.siblings import Call, ScoreAll
 from treadle.rollout.rewards.signature import Signature
 
@@ -103,14 +110,14 @@ class RewardPool:
             "progress": progress or {},
         }
         if self.signature.kind == "single":
-            return _result(await self._call((self.signature.of_one(call), None)))
+            return _as_score(_result(await self._call((self.signature.of_one(call), None))))
         if together and self.signature.kind == "trl":
             outcome = await together(self._score_batch)
         else:
             outcome = await self._batcher(call)
         if (score := _result(outcome)) is None:
             raise Abstained("it returned None")
-        return score
+        return _as_score(score)
 
     async def _score_batch(self, calls: list[Call]) -> list[dict[str, Any]]:
         return _result(await self._call((self.signature.of_many(calls), len(calls))))
@@ -213,6 +220,10 @@ class _Worker:
             while self._waiting:
                 if not (waiting := self._waiting.popitem()[1]).done():
                     waiting.set_exception(_Died(f"its process ended with status {process.returncode}"))
+
+
+def _as_score(entries: dict[str, Any]) -> Score:
+    return with_answer(entries, entries.pop("pred") if isinstance(entries.get("pred"), str) else None)
 
 
 def _result(answer: dict[str, Any]) -> Any:

@@ -23,6 +23,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+_LONGEST_PRED = 10_000  # characters
+
 
 class RewardWorker:
     """A reward with state. Each worker process makes one, calls `setup`, and then `score` for each response.
@@ -110,15 +112,15 @@ class _Call:
 
     def scores(self, result: Any) -> Any:
         if self._count is None:
-            return as_figures(result)
+            return as_figures(result) | _pred(result)
         if len(results := list(result)) != self._count:
             raise ValueError(f"it returned {len(results)} scores for {self._count} responses")
         return [_outcome(self._score, *each) for each in zip(results, self._logged, strict=True)]
 
-    def _score(self, result: Any, logged: dict[str, Any]) -> dict[str, float] | None:
+    def _score(self, result: Any, logged: dict[str, Any]) -> dict[str, Any] | None:
         if self._is_trl and result is None:
             return None
-        return as_figures(logged | {"score": 0}) | as_figures(result)
+        return as_figures(logged | {"score": 0}) | as_figures(result) | _pred(result)
 
     def _log_each(self, column: str, values: list[Any]) -> None:
         for logged, value in zip(self._logged, values, strict=False):
@@ -140,6 +142,14 @@ def as_figures(result: Any) -> dict[str, float]:
     if "score" not in figures:
         raise ValueError(f"it returned {result!r:.200}, not a finite number or a dict with one as 'score'")
     return figures
+
+
+def _pred(result: Any) -> dict[str, Any]:
+    """The answer that a reward found, as text, unless it is a number and so among the figures."""
+    entries = result if isinstance(result, Mapping) else getattr(result, "__dict__", {})
+    if "pred" not in entries or math.isfinite(_number(pred := entries["pred"])):
+        return {}
+    return {"pred": "" if pred is None else str(pred)[:_LONGEST_PRED]}
 
 
 def _number(value: Any) -> float:

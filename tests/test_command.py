@@ -92,7 +92,9 @@ def test_print_config_touches_no_file(ppo, task, capsys):
     assert not Path("run").exists()
 
 
-SHIPPED = sorted(file for file in ROOT.glob("configs/**/*.yaml") if file.parent.name != "cluster")
+SHIPPED = sorted(
+    file for file in ROOT.glob("configs/**/*.yaml") if file.parent.name not in ("cluster", "eval")
+)
 
 
 @pytest.mark.parametrize("file", SHIPPED, ids=lambda file: file.name)

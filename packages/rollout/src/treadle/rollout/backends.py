@@ -96,6 +96,10 @@ class SamplerOptions(NativeOptions):
         """Whether others run it, so that it takes no device of ours."""
         return bool(self.urls)
 
+    def lacks_weights(self, model: ModelOptions) -> bool:
+        """Whether it opens without `model`'s. A server reads no adapter, and a running one may hold any."""
+        return self.backend != "native" and (self.external or model.has_adapter)
+
     def sleeps(self, device: torch.device) -> bool:
         """Whether a sampler that shares `device` with engines gives up its memory while they compute."""
         if self.backend == "native" or self.external:
@@ -103,7 +107,7 @@ class SamplerOptions(NativeOptions):
         return device.type != "cpu" if self.sleep is None else self.sleep
 
     def _refuse(self, reason: str, *names: str) -> None:
-        for declared in dataclasses.fields(SamplerOptions):
+        for declared in dataclasses.fields(self):
             default = declared.default_factory() if callable(declared.default_factory) else declared.default
             if declared.name in names and getattr(self, declared.name) != default:
                 raise UserError(f"rollout.{declared.name} has no effect {reason}. Leave it out.")
@@ -135,7 +139,7 @@ async def open_sampler(
     host: str = "127.0.0.1",
     routes: bool = False,
 ) -> AsyncIterator[Sampler]:
-    """A sampler with the weights of `model`.
+    """A sampler for `model`. It has the model's weights, unless `options.lacks_weights`.
 
     Args:
         longest: the most tokens in a prompt and its response, if known.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from treadle.protocol import SamplerLost, Sampling
 from treadle.rollout import Router
 from treadle.trainer.batching import Group
-from treadle.trainer.cluster.ranks import Cluster
+from treadle.trainer.cluster.ranks import Cluster, Ranks
 from treadle.trainer.cluster.worker import Worker, hand_over
 from treadle.trainer.config import Config, Needs
 from treadle.trainer.data import Inputs, Prompt
@@ -21,7 +21,7 @@ class Samplers:
         self._config = config
         self._cluster = cluster
         self._warn = warn
-        self._ranks = cluster.ranks["actor"]
+        self._ranks = cluster.ranks["actor"] if config.trains else Ranks([])
         self._workers = list(cluster.samplers)
         self._router = Router(len(self._workers))
         self._live: list[int] = []  # those that have the current weights
@@ -35,8 +35,9 @@ class Samplers:
     async def start(self, inputs: Inputs) -> None:
         self._setup = self._cluster.share(inputs.tokenizer), inputs.longest
         await all_of(map(self._start, range(len(self._workers))))
-        device, _ = await self._ranks.workers[0].describe()
-        self._sleeps = not self._cluster.replace_sampler and self._config.rollout.sleeps(device)
+        if self._config.trains and not self._cluster.replace_sampler:
+            device, _ = await self._ranks.workers[0].describe()
+            self._sleeps = self._config.rollout.sleeps(device)
 
     async def aclose(self) -> None:
         for task in self._revivals.values():
@@ -86,9 +87,14 @@ class Samplers:
     async def _start(self, index: int) -> None:
         self._live.append(index)
         try:
-            await self._workers[index].open_sampler(*self._setup)
+            await self._open(index)
         except SamplerLost as loss:
             self._lose(index, loss)
+
+    async def _open(self, index: int) -> None:
+        await self._workers[index].open_sampler(*self._setup)
+        if not self._config.trains:
+            await self._workers[index].load_stored()
 
     async def _any_live(self) -> None:
         while True:
@@ -149,9 +155,9 @@ class Samplers:
             if self._cluster.replace_sampler:
                 self._workers[index] = await self._cluster.replace_sampler(index)
             await self._give_room_back()
-            await self._workers[index].open_sampler(*self._setup)
+            await self._open(index)
             async with self._ranks.turn:
-                if lost := await self._send([index]):
+                if self._config.trains and (lost := await self._send([index])):
                     raise lost[index]
                 self._live = sorted([*self._live, index])
         except SamplerLost as again:

@@ -5,6 +5,7 @@ import contextlib
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,7 @@ class Worker:
         self._host = host
         self._device = models.default_device()
         self._engines: dict[Role, Engine] = {}
+        self._manifest: Weights | None = None  # the actor's shapes never change
         self._saves: dict[Role, Future[None]] = {}
         self._open = contextlib.AsyncExitStack()
         self._open_sampler = self._open.push_async_exit(contextlib.AsyncExitStack())
@@ -115,7 +117,8 @@ class Worker:
     # Weights, from the actor to a sampler
 
     async def manifest(self, transport: Transport) -> Weights:
-        return self._engines["actor"].manifest(transport)
+        self._manifest = self._manifest or self._engines["actor"].manifest(transport)
+        return replace(self._manifest, transport=transport)
 
     async def send(self, weights: Weights | None) -> None:
         """All of the actor's ranks call this together; with None, one only helps to gather."""
@@ -158,6 +161,14 @@ class Worker:
         )
         self._sampler, self._asleep = await self._open_sampler.enter_async_context(opening), False
 
+    async def load_stored(self) -> None:
+        """Where no engine publishes, this gives the sampler the weights in the model's files."""
+        assert self._config.sampler
+        if self._config.sampler.lacks_weights(self._config.model):
+            from treadle.rollout.servers import load_stored  # the native sampler does without its HTTP client
+
+            await load_stored(self._sampler, self._config.model, self._device)
+
     async def make_room(self) -> None:
         """The sampler sleeps until it gets new weights."""
         if not self._asleep:
@@ -193,10 +204,7 @@ async def hand_over(sender: Worker, sampler: Worker, version: int, *, near: bool
         await asyncio.wait([receiving, sending], return_when=asyncio.FIRST_EXCEPTION)
         if receiving.done() and not isinstance(receiving.exception(), SamplerLost):
             receiving.result()
-        try:
-            await sending
-        except (OSError, RuntimeError) as error:
-            raise SamplerLost(f"the weights did not reach it: {error}") from error
+        await sending
         await receiving
     finally:
         receiving.cancel()

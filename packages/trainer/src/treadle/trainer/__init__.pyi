@@ -22,6 +22,7 @@ from .config import (
 )
 from .feed import Measure
 from .objective import AlgorithmOptions, CorrectionOptions, Objective, check_objective
+from .objective.distillation import DistillOptions, DistillValidationOptions
 from .objective.preference import (
     OnlinePreferenceOptions,
     PreferenceOptions,
@@ -29,6 +30,7 @@ from .objective.preference import (
     as_comparisons,
     with_unit_weights,
 )
+from .objective.teachers import TeacherOptions, Teachers
 from .offline import open_examples
 from .restarts import restarting
 from .rollouts import open_run
@@ -44,6 +46,8 @@ __all__ = [
     "CorrectionOptions",
     "CriticOptions",
     "DataOptions",
+    "DistillOptions",
+    "DistillValidationOptions",
     "EngineHandle",
     "ExampleConfig",
     "FineTuneOptions",
@@ -61,6 +65,8 @@ __all__ = [
     "RunConfig",
     "RunOptions",
     "Stopped",
+    "TeacherOptions",
+    "Teachers",
     "TrackingOptions",
     "ValidationOptions",
     "as_comparisons",

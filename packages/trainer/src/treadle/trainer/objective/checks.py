@@ -22,7 +22,7 @@ _DEPENDENTS = {
 
 
 def check_objective(objective: Objective, config: Any) -> None:
-    """`config` has the sections `rollout`, `algorithm`, `correction`, `critic` and `reference`."""
+    """`config` has the sections `rollout`, `algorithm`, `correction`, and maybe `critic` and `reference`."""
     algorithm, estimator, corrections = (
         config.algorithm,
         objective.advantages.estimator,
@@ -52,11 +52,16 @@ def check_objective(objective: Objective, config: Any) -> None:
 
 def _refuse_unused(objective: Objective, config: Any) -> None:
     algorithm, estimator = config.algorithm, objective.advantages.estimator
+    for role, needed in {"critic": objective.needs_critic, "reference": objective.needs_reference}.items():
+        if needed and not hasattr(config, role):
+            cause = "an advantage such as gae" if role == "critic" else "a KL term such as kl_coef"
+            raise UserError(f"algorithm: {cause} needs a {role}, and `treadle {config.command}` has none.")
     if not objective.needs_critic:
-        refuse_unused(config, "critic", "without a critic, which gae brings")
+        if hasattr(config, "critic"):
+            refuse_unused(config, "critic", "without a critic, which gae brings")
         refuse_unused(config, "algorithm", "without a critic, which gae brings", "critic_warmup")
         refuse_unused(config, "cluster", "without a critic, which gae brings", "critic_workers")
-    if not objective.needs_reference:
+    if not objective.needs_reference and hasattr(config, "reference"):
         refuse_unused(config, "reference", "without a KL term")
         refuse_unused(config, "cluster", "without a KL term", "reference_workers")
     for name, dependents in _DEPENDENTS.items():

@@ -2,7 +2,7 @@
 
 import functools
 import random
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -76,6 +76,15 @@ class Objective:
             filter_rounds=options.filter_rounds,
             bulk=("tokens", "version") if compares else ("tokens", "version", "rollout_logp"),
         )
+
+    @classmethod
+    def of(cls, config: Any) -> Self:
+        """`config` has the sections `run`, `rollout`, `actor`, `algorithm` and `correction`."""
+        prompts, correction = config.run.prompts_per_step, config.correction
+        on_policy = config.actor.epochs == 1 and (config.actor.minibatch or prompts) >= prompts
+        if config.rollout.max_staleness and correction == CorrectionOptions():
+            correction = CorrectionOptions(weights="token")  # older weights sampled the batch
+        return cls(config.algorithm, correction, on_policy=on_policy, max_tokens=config.rollout.max_tokens)
 
     def with_advantages(self, batch: DataProto, seed: int) -> tuple[DataProto, Metrics]:
         """`batch` has the `step_outputs`, and `ref_logp` and `values` if they are needed."""

@@ -21,6 +21,7 @@ from test_engine import (
     plain_pair_results,
 )
 from test_experts import routed_batch
+from test_score import RANKED, pairs, plain_ranking
 from test_vision import image_batch, plain_image_results
 from with_megatron import NEEDS_MEGATRON, on_cpu
 
@@ -202,6 +203,31 @@ def test_pairs_stay_whole(pool, tmp_path, layout):
         assert before["loss"] == metrics["loss"] == pytest.approx(loss, rel=1e-5)
     expected = {f"optimizer.{name}.exp_avg": value for name, value in expected.items()}
     torch.testing.assert_close(gradients(tmp_path), expected, rtol=1e-4, atol=5e-4)
+
+
+def rank_pairs(_, path, layout, options, folder):
+    engine = make(path, layout, head="score", **options)
+    metrics = engine.update(pairs(), RANKED)
+    engine.save(folder / "megatron")
+    engine.export(folder / "out")
+    return metrics, engine.infer(pairs(), ["score"])["score"]
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "options"),
+    [("llama", TP | PP, {}), ("qwen3_moe", PP | CP | EP, {"router_aux_coef": 5})],
+    ids=str,
+)
+def test_a_score_head_trains_as_on_fsdp_and_transformers_loads_it(pool, tmp_path, family, layout, options):
+    path = tiny_models.folder(family)
+    results = pool.run(4, rank_pairs, path, layout | SMALL, options, tmp_path)
+    alone = make(path, head="score", **options)
+    expected = alone.update(pairs(), RANKED)
+    alone.save(tmp_path / "fsdp")
+    torch.testing.assert_close(gradients(tmp_path / "megatron"), gradients(tmp_path / "fsdp"), **CLOSE)
+    for metrics, scores in results:
+        assert metrics == pytest.approx(expected, rel=1e-4)
+        torch.testing.assert_close(scores, plain_ranking(tmp_path / "out")[0])
 
 
 def imitate_and_save(_, teacher, student, layout, folder):

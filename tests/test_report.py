@@ -68,6 +68,8 @@ def test_samples_hold_each_episode_s_advantage_and_trained_tokens(train, app):
         assert first["advantage"] == second["advantage"] == pytest.approx(sample["advantage"], abs=1e-5)
     app("report").main(["run"])
     (shown,) = data_of("run/report.html")[0]["transcripts"]
+    roles = [message["role"] for message in shown["groups"][0]["samples"][0]["messages"]]
+    assert roles[:3] == ["assistant", "user", "assistant"]  # the prompt is shown apart
     assert [each["rows"] for group in shown["groups"] for each in group["samples"]] == [
         sample["rows"] for sample in samples
     ]

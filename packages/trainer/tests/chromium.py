@@ -82,7 +82,7 @@ def browser(profile):
     ours.settimeout(120)
     flags = "--headless --no-sandbox --disable-gpu --disable-background-networking --disable-dev-shm-usage"
     # It reads descriptor 3 and writes 4. Its socket's path must be short, which Bazel's TMPDIR is not.
-    command = f'exec "$0" {flags} --remote-debugging-pipe --user-data-dir="$1" 3<&0 4>&0'
+    command = f'exec "$0" {flags} --remote-debugging-pipe --user-data-dir="$1" 3<&0 4>&0 2>/dev/null'
     env = os.environ | {"HOME": str(profile), "TMPDIR": "/tmp"}
     with ours, subprocess.Popen(["sh", "-c", command, PROGRAM, profile], stdin=theirs, env=env) as process:
         theirs.close()

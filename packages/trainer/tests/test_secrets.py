@@ -90,6 +90,10 @@ def test_a_secret_is_hidden_where_nothing_marks_it(monkeypatch):
     assert secrets.hide_known([{"text": response}, "p@ssword"]) == [{"text": response}, HIDDEN]
 
 
+def test_a_message_that_quotes_a_model_s_loop_stays():
+    assert Secrets().hide("x=" * 5000) == "x=" * 5000
+
+
 def test_hiding_twice_changes_nothing_more():
     draw = random.Random(0)
     parts = [

@@ -67,7 +67,9 @@ class Outcome(NamedTuple):
 
     def as_sample(self, prompt: str) -> dict[str, Any]:
         """What `samples/` records, given the text of the prompt's tokens."""
-        figures = dict(self.score or {})
+        figures, messages = dict(self.score or {}), json.loads(self.messages or "[]")
+        given = list(self.prompt.messages)
+        start = len(given) if messages[: len(given)] == given else 0
         return {
             "group": self.group,
             "row": self.prompt.place,
@@ -79,7 +81,7 @@ class Outcome(NamedTuple):
             "figures": figures,
             "failure": self.failure,
             "stop_reason": self.stop_reason,
-            **({"messages": json.loads(self.messages)} if self.messages else {}),
+            **({"messages": messages, "prompt_messages": start} if messages else {}),
         }
 
 

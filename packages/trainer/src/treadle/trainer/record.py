@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any
 
-from treadle.protocol import Metrics, UserError
+from treadle.protocol import UserError
 from treadle.trainer.config import RunConfig, as_yaml, secrets_of
 from treadle.trainer.folder import RunFolder
 from treadle.trainer.metrics import StepMetrics
@@ -22,7 +22,7 @@ class Record:
         self._config = config
         self._secrets = secrets_of(config)
         self.folder = RunFolder(config.run.dir)
-        self.display = cleanup.enter_context(Display(self._secrets.hide))
+        self.display = cleanup.enter_context(Display(self._secrets))
         self.metrics = StepMetrics()
         self._doctor = Doctor(self._secrets.config)
         self._told: set[str] = set()
@@ -42,7 +42,7 @@ class Record:
         self.folder.write_samples(split, step, map(self._secrets.hide_in_sample, samples))
 
     def end_step(self, step: int, total: int) -> None:
-        metrics: Metrics = self._secrets.hide_known(self.metrics.take())  # a name may hold a URL of the data
+        metrics = {self._secrets.hide_in_metric(name): value for name, value in self.metrics.take().items()}
         self.folder.write_metrics(step, metrics)
         self.display.step(step, total, metrics)
         self._trackers.check()

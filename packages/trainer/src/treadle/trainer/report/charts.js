@@ -20,7 +20,7 @@ function range(values) {
 function plot({ label, steps, values, draw, describe, onpick }) {
   const box = el("div.plot");
   const tip = el("div.tip", { hidden: true });
-  const [first, last] = steps[0] < steps[1] ? steps : [steps[0] - 1, steps[0] + 1];
+  const [first, last] = steps[0] < steps[1] ? steps : [Math.max(0, steps[0] - 1), steps[0] + 1];
   const flat = values[1] - values[0] <= 1e-5 * Math.abs(values[0]);
   const pad = flat ? Math.abs(values[0]) / 10 || 1 : (values[1] - values[0]) / 16;
   const [low, high] = [values[0] >= 0 ? Math.max(0, values[0] - pad) : values[0] - pad, values[1] + pad];

@@ -73,7 +73,7 @@ def _describe(run: SavedRun, name: str, steps: Collection[int], room: int) -> di
             for section, keys in run.config.items()
             for key, value in keys.items()
         },
-        "curves": {run.secrets.hide_known(metric): curve for metric, curve in drawn.items()},
+        "curves": {run.secrets.hide_in_metric(metric): curve for metric, curve in drawn.items()},
         "seconds": curves.seconds(),
         "findings": list(map(dataclasses.asdict, doctor.findings.values())),
         "transcripts": shown,

@@ -25,8 +25,8 @@ def choose(run: SavedRun, wanted: Collection[int], room: int, left_out: list[str
             left_out.append(
                 f"Transcripts are of {len(steps)} of {len(files):,} {_WORDS[split]}; --steps chooses others."
             )
-    shown, dropped, clipper = [], 0, _Clipper()
-    for number, (split, step, file) in enumerate(chosen):
+    shown, dropped, clipper = list[dict[str, Any]](), 0, _Clipper()
+    for number, (split, step, file) in enumerate(reversed(chosen)):  # the latest matter most
         groups: dict[str, list[dict[str, Any]]] = {}
         for sample in run.samples(file):
             groups.setdefault(str(sample.get("group")), []).append(sample)
@@ -35,14 +35,14 @@ def choose(run: SavedRun, wanted: Collection[int], room: int, left_out: list[str
             group = _as_group(samples, clipper)
             while (size := _size(group)) > share and not kept and len(group["samples"]) > 1:
                 del group["samples"][len(group["samples"]) // 2 :]
-            if size > share and kept:
+            if size > (share if kept else room):
                 break
             kept.append(group)
             share, room = share - size, room - size
         total = sum(map(len, groups.values()))
         dropped += total - sum(len(group["samples"]) for group in kept)
         if kept:
-            shown.append({"split": split, "step": step, "groups": kept, "total": total})
+            shown.insert(0, {"split": split, "step": step, "groups": kept, "total": total})
     if dropped:
         left_out.append(f"{dropped:,} responses of the steps shown did not fit; fewer --steps leave room.")
     if clipper.used:
@@ -62,6 +62,10 @@ def _as_group(samples: list[dict[str, Any]], clip: "_Clipper") -> dict[str, Any]
     group: dict[str, Any] = {name: samples[0].get(name) for name in shared} | {"samples": []}
     for sample in samples:
         own = {name: value for name, value in sample.items() if name not in shared}
+        if isinstance(start := own.pop("prompt_messages", None), int) and isinstance(
+            own.get("messages"), list
+        ):
+            own["messages"] = own["messages"][start:]
         if own.get("rows") or own.get("messages"):
             own.pop("response", None)
         group["samples"].append(own)

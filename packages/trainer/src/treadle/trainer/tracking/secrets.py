@@ -19,16 +19,14 @@ _MARKED = (
 _OF_VOCABULARY = r"eos|bos|pad|unk|sep|cls|mask|stop|start|end|image|video|think|special|per|max|first|last"
 
 _URL = re.compile(r"(?<![\w+.-])([a-zA-Z][\w+.-]{0,30}://)([^\s\"<>]+)")
-_VALUE = r"""(?P<value>"[^"\n]+"|'[^'\n]+'|[^\s"'&,;]+)"""
-_NAMED = [
-    re.compile(pattern)
-    for pattern in (
-        rf"(?<![\w.-])(?P<name>[\w.-]{{1,200}})={_VALUE}",
-        rf"(?<![\w-])--(?P<name>[\w-]{{1,80}}) +(?!-){_VALUE}",
-        rf"""["'](?P<name>[\w-]{{1,80}})["'] ?: ?(?=["']){_VALUE}""",
-        rf"(?<![\w.-])(?P<name>(?i:authorization|cookie|x-[\w-]{{1,80}})): ?(?:(?i:bearer|basic) )?{_VALUE}",
-    )
-]
+_BEFORE_VALUE = re.compile(
+    r"""(?<![\w.-])(?: ([\w.-]{1,200})=
+                     | --([\w-]{1,80})[ ]+(?!-)
+                     | ([\w-]{1,80})["'][ ]?:[ ]?(?=["'])
+                     | (authorization|cookie|x-[\w-]{1,80}):[ ]?(?:(?:bearer|basic)[ ])? )""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_VALUE = re.compile(r"""'([^'\n]{1,8000})'|"([^"\n]{1,8000})"|([^\s"'&,;]{1,8000})""")
 _ISSUED = re.compile(
     r"\b(?:(?:sk|pk|rk|xox[a-z]|glpat|tvly)-[\w-]{0,99}[A-Za-z0-9]{16}[\w-]*"
     r"|(?:hf|gh[pousr])_[A-Za-z0-9]{20,}|github_pat_\w{20,}"
@@ -70,8 +68,12 @@ class Secrets:
         if isinstance(value, str):
             return self._known.sub(HIDDEN, value)
         if isinstance(value, Mapping):
-            return {self.hide_known(name): self.hide_known(item) for name, item in value.items()}
+            return {name: self.hide_known(item) for name, item in value.items()}
         return list(map(self.hide_known, value)) if isinstance(value, list | tuple) else value
+
+    def hide_in_metric(self, name: str) -> str:
+        """A validation's names hold its data source, which may be a URL."""
+        return self.hide_known(name) if name.startswith("val-") else name
 
     def hide_in_sample(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         messages = {name: self.hide(str(sample[name])) for name in ("row", "failure") if sample.get(name)}
@@ -98,9 +100,13 @@ class Secrets:
     def _by_pattern(self, text: str) -> str:
         text = _URL.sub(self._in_url, text)
         text = _ISSUED.sub(lambda key: self._take(key[0]), text)
-        for pattern in _NAMED:
-            text = pattern.sub(self._after_name, text)
-        return text
+        parts, done = [], 0
+        for name in _BEFORE_VALUE.finditer(text):
+            value = _VALUE.match(text, name.end()) if name.start() >= done else None
+            if value and _is_secret(name[name.lastindex or 0], value[group := value.lastindex or 0]):
+                parts += [text[done : value.start(group)], self._take(value[group])]
+                done = value.end(group)
+        return "".join(parts) + text[done:]
 
     def _in_url(self, url: re.Match[str]) -> str:
         scheme, rest = url[1], url[2].rstrip(".,:;'")
@@ -126,13 +132,6 @@ class Secrets:
             self._take(value)
         self._take(pair)
         return f"{name}={HIDDEN}"
-
-    def _after_name(self, pair: re.Match[str]) -> str:
-        value = pair["value"].strip("\"'")
-        before = pair.string[pair.start() : pair.start("value")]
-        if _is_secret(pair["name"], value) and value:
-            return before + pair["value"].replace(value, self._take(value))
-        return before + self._by_pattern(pair["value"])  # such as --env=API_KEY=...
 
     def _take(self, secret: str) -> str:
         self._found.add(secret)

@@ -97,9 +97,7 @@ class _Tracker:
         try:
             self._process.wait(max(deadline - time.monotonic(), 0))
         except subprocess.TimeoutExpired:
-            self._warn(
-                f"{self._kind} did not finish in {_LAST_WAIT} s. The same command sends what it lacks."
-            )
+            self._warn(f"{self._kind} did not finish in {_LAST_WAIT} s, so it may lack some steps.")
             self._warned = True
         finally:
             self._reap()

@@ -93,10 +93,11 @@ function drawCurves() {
   }
   put(curves, charts.map(([metric, title]) => {
     const lines = having(metric).map((run) => ({ name: text(run.name), colour: run.colour, curve: run.curves[metric] }));
-    const open = (step) => transcripts?.open(step, metric.startsWith("val-") ? "val" : "train", having(metric));
+    const validation = metric.startsWith("val-");
+    const open = (step) => transcripts?.open(step, validation ? "val" : "train", having(metric));
     return el("figure",
       el("figcaption", { title: text(metric) }, el("b", title ?? text(metric)), title && el("small", text(metric))),
-      lineChart(text(metric), lines, Number(smoothing.value), open));
+      lineChart(text(metric), lines, validation ? 0 : Number(smoothing.value), open));
   }), !charts.length && el("p.muted", metrics.length ? "No metric matches." : "No step has ended yet."));
 }
 
@@ -122,7 +123,7 @@ function timeView(run) {
     el("figcaption", el("b", runs.length > 1 && dot(run.colour), text(run.name)),
       el("small", `${duration(run.seconds.step / run.curves["timing_s/step"].n)} a step`)),
     el("div.shares", all.map(({ name, colour, total }) => el("i", { title: name, style: { background: colour, flex: total / whole } }))),
-    el("div.legend", all.map(({ name, colour, total }) =>
+    el("div.legend", all.filter(({ total }) => total >= whole / 200).map(({ name, colour, total }) =>
       el("span", { title: duration(total) }, dot(colour), name, el("b", `${Math.round((100 * total) / whole)}%`)))),
     stackedChart("The seconds of each step", steps, inside));
 }

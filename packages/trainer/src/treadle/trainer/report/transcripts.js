@@ -103,7 +103,7 @@ function transcriptsView(runs) {
       both && select("view", "View", [[false, "as tokens"], [true, "as messages"]], state.asMessages, (asMessages) => ({ asMessages, group })),
       el("span.muted", `${count < total ? `${count} of ${total}` : count} responses`),
       group.samples.some((sample) => sample.rows) && !(both && state.asMessages) && el("span.key",
-        el("mark.up", "made likelier"), el("mark.down", "made rarer"), el("mark.level", "trained, no advantage"), el("span.context", "not trained")));
+        el("mark.up", "trained for"), el("mark.down", "trained against"), el("mark.level", "no advantage"), el("span.context", "not trained")));
 
     const [low, high] = range([0, ...listed.flatMap(rewardsOf)]);
     const scale = (reward) => (high > low ? (reward - low) / (high - low) : 0);

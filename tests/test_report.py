@@ -167,6 +167,21 @@ def test_a_checkpoint_that_holds_a_secret_resumes(train):
     assert [step["step"] for step in train(*command, "run.steps=2")] == [1, 2]
 
 
+@pytest.mark.parametrize(
+    ("name", "role"), [("sft", "actor"), ("dpo", "actor"), ("reward_model", "reward_model")]
+)
+def test_a_run_on_examples_is_reported(fit, app, name, role):
+    answers = {"completion": "c"} if name == "sft" else {"chosen": "c", "rejected": "dd"}
+    steps = fit(name, [{"prompt": "e" * count} | answers for count in (1, 2)], "run.steps=2")
+    (run,) = (file.parent for file in Path().glob("*/metrics.jsonl"))
+    app("report").main([str(run)])
+    (read,) = data_of(run / "report.html")
+    losses = [step[f"{role}/loss"] for step in steps if step["step"]]
+    assert read["curves"][f"{role}/loss"]["y"] == pytest.approx(losses, rel=1e-4)
+    assert read["seconds"]["step"] > 0
+    assert read["transcripts"] == read["findings"] == []
+
+
 def test_a_tracker_that_is_not_installed_is_refused_at_the_start(train, ppo, task, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(UserError, match=r"tracking.to: wandb is not installed.*treadle\[wandb\]"):

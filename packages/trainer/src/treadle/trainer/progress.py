@@ -3,6 +3,7 @@
 import collections
 import datetime
 import statistics
+from collections.abc import Callable
 from typing import Self
 
 from rich.console import Console
@@ -10,7 +11,6 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 
 from treadle.protocol import Metrics
 from treadle.trainer.report import as_text
-from treadle.trainer.tracking import Secrets
 
 _SHOWN = {
     "critic/score/mean": "reward {:.3f}",
@@ -25,8 +25,9 @@ _SHOWN = {
 class Display:
     """A line for each step and, in a terminal, a live bar below the lines."""
 
-    def __init__(self, secrets: Secrets | None = None) -> None:
-        self._secrets = secrets or Secrets()
+    def __init__(self, hide: Callable[[str], str] = str) -> None:
+        """`hide` takes the secrets out of a message."""
+        self._hide = hide
         # Messages quote files and rewards, whose text must not be read as markup.
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         columns = (SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
@@ -46,7 +47,7 @@ class Display:
             self._bar.stop()
 
     def say(self, message: str, style: str | None = None) -> None:
-        self._console.print(as_text(self._secrets.hide(message)), style=style)
+        self._console.print(as_text(self._hide(message)), style=style)
 
     def warn(self, message: str) -> None:
         self.say(f"warning: {message}", style="yellow")

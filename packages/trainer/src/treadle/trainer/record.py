@@ -22,7 +22,7 @@ class Record:
         self._config = config
         self._secrets = secrets_of(config)
         self.folder = RunFolder(config.run.dir)
-        self.display = cleanup.enter_context(Display(self._secrets))
+        self.display = cleanup.enter_context(Display(self._secrets.hide))
         self.metrics = StepMetrics()
         self._doctor = Doctor(self._secrets.config)
         self._told: set[str] = set()

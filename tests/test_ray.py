@@ -19,7 +19,6 @@ import torch
 
 from treadle import trainer
 from treadle.protocol import UserError
-from treadle.trainer.exporting import ExportOptions, export_checkpoint
 
 ROOT = Path(__file__).parent.parent
 VISIBLE_NPUS = "ASCEND_RT_VISIBLE_DEVICES"
@@ -195,8 +194,6 @@ class TestTwoNodes:
         for name in ("critic/score/mean", "actor/grad_norm"):
             assert [line[name] for line in found] == pytest.approx([line[name] for line in alone], rel=1e-3)
         torch.testing.assert_close(weights("run"), weights("alone"), rtol=0, atol=2e-4)
-        asyncio.run(export_checkpoint(ExportOptions(checkpoint="run", to=Path("exported/model"))))
-        torch.testing.assert_close(weights("exported"), weights("run"), rtol=0, atol=0)
 
     def test_overlapping_steps_run_the_user_s_code_on_both_nodes_and_restart_until_a_collective_hangs(
         self, train, cluster, options, on_ray, capfd

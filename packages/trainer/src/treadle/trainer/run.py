@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import contextvars
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
 import transformers
@@ -20,6 +21,9 @@ from treadle.trainer.record import Record
 from treadle.trainer.restarts import began
 from treadle.trainer.stopping import StopRequest
 
+# `treadle check` sets it. It makes what an app gets in place of a `Run`, from a feed that has been read.
+STAND_IN: contextvars.ContextVar[Callable[[Feed], Awaitable[Any]]] = contextvars.ContextVar("stand_in")
+
 
 @contextlib.asynccontextmanager
 async def open_with(config: RunConfig, feed: Feed) -> AsyncIterator["Run"]:
@@ -31,6 +35,9 @@ async def open_with(config: RunConfig, feed: Feed) -> AsyncIterator["Run"]:
     async with contextlib.AsyncExitStack() as cleanup:
         record = Record(config, cleanup)
         await feed.read(record, cleanup)
+        if stand_in := STAND_IN.get(None):
+            yield await stand_in(feed)
+            return
         cleanup.enter_context(record.folder.locked())
         checkpoints = Checkpoints(config, feed.inputs.train)
         cluster = await cleanup.enter_async_context(open_cluster(config, feed.player, record.display.say))

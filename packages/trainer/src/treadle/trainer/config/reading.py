@@ -46,7 +46,7 @@ def load_config(schema: type[C], file: Path | None = None, overrides: Sequence[s
     A schema may have `forms`, other schemas by the name of a section. Giving that section chooses one.
     It may also have `adopt`, which rewrites what a file holds.
     """
-    given = {str(name): value for name, value in _read_file(file).items()} if file is not None else {}
+    given = {str(name): value for name, value in read_file(file).items()} if file is not None else {}
     named = {name.partition("=")[0].partition(".")[0] for name in (*given, *overrides)}
     schema = next((form for name, form in getattr(schema, "forms", {}).items() if name in named), schema)
     given = getattr(schema, "adopt", dict)(given)
@@ -109,7 +109,7 @@ for _resolver in (_Loader, Dumper):  # YAML 1.1 reads 1e-6 as text
     _resolver.add_implicit_resolver("tag:yaml.org,2002:float", _exponent, "-+.0123456789")
 
 
-def _read_file(file: Path) -> dict[Any, Any]:
+def read_file(file: Path) -> dict[Any, Any]:
     try:
         with file.open("rb") as stream:
             tree = yaml.load(stream, _Loader) or {}

@@ -4,6 +4,7 @@ A row's tokens are those of its words, which are counted once for each word, and
 which are learned from other rows of the same shape.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 _SAMPLE = 1024  # the first rows, which are all tokenised
 _OF_EACH_SHAPE = 16  # and so are the first of each shape
 _MOST_WORDS, _LONGEST_WORD = 2**16, 48
+_SERIAL = re.compile(r"\d{4}")  # such a word seldom comes again
 
 
 class Draft(NamedTuple):
@@ -30,7 +32,7 @@ class _Words(dict[str, int]):
         self[""] = 2  # a second space, which may also part the next word from its own
 
     def __missing__(self, word: str) -> int:
-        if len(self) >= _MOST_WORDS or len(word) > _LONGEST_WORD:
+        if len(self) >= _MOST_WORDS or len(word) > _LONGEST_WORD or _SERIAL.search(word):
             return len(word.encode()) + 1
         count = self[word] = len(self._tokenizer.encode(f" {word}", add_special_tokens=False))
         return count

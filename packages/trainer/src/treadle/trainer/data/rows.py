@@ -69,6 +69,8 @@ def as_messages(
         if not value.strip():
             raise UserError(f"{place}: {key!r} is empty.")
         return [{"role": role, "content": encodable(place, value)}]
+    if isinstance(value, list) and value and all(map(_is_plain, value)):
+        return list(map(dict, value))
     if not isinstance(value, list) or not value or not all(map(_is_message, value)):
         raise UserError(
             f"{place}: {key!r} must be text, or messages with a role and content, not {value!r:.80}."
@@ -80,10 +82,10 @@ def outline(place: str, messages: list[Message]) -> tuple[str | None, list[str]]
     """The shape and the texts of a `Draft`. Messages that hold more than a role and text have no shape."""
     shape, texts = "", []
     for message in messages:
-        if len(message) != 2 or not isinstance(text := message.get("content"), str):
+        if not _is_plain(message):
             return None, []
         shape += f"{message['role']!r} "
-        texts.append(encodable(place, text))
+        texts.append(encodable(place, message["content"]))
     return shape, texts
 
 
@@ -110,6 +112,15 @@ def _as_text(place: str, message: dict[str, Any], *, shows: bool) -> dict[str, A
             )
         message["content"] = "".join(part["text"] for part in parts)
     return message
+
+
+def _is_plain(message: Any) -> bool:
+    """Nearly all are, and a large file is read sooner for knowing it."""
+    return (
+        type(message) is dict
+        and len(message) == 2
+        and type(message.get("role")) is type(message.get("content")) is str
+    )
 
 
 def _is_message(message: Any) -> bool:

@@ -101,6 +101,8 @@ SHIPPED = sorted(
 def test_each_shipped_config_is_valid(ppo, file):
     config = load_config(ppo.Config, file)
     data = Path(config.data.train)
+    if data.parent == ROOT / "examples/gsm8k/data":  # its script writes it
+        data = data.parent.with_name("prepare.py")
     assert data.exists() if data.is_absolute() else len(data.parts) == 2  # or else a hub id
 
 

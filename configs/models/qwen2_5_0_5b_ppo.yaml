@@ -1,14 +1,13 @@
 # PPO with a critic on GSM8K, sized for one GPU. No GPU has run it.
 model:
   path: Qwen/Qwen2.5-0.5B-Instruct
-data:
-  train: openai/gsm8k:main
-  val: openai/gsm8k:main
-  prompt_key: question
+data:  # `python examples/gsm8k/prepare.py` writes these
+  train: ../../examples/gsm8k/data/train.parquet
+  val: ../../examples/gsm8k/data/test.parquet
   max_prompt_tokens: 512
   epochs: 15
 reward:
-  function: last_number
+  function: gsm8k
 rollout:
   backend: native
   n: 1

@@ -4,14 +4,13 @@ model:
   path: Qwen/Qwen3-4B
   lora_rank: 32
   lora_alpha: 32
-data:
-  train: openai/gsm8k:main
-  val: openai/gsm8k:main
-  prompt_key: question
+data:  # `python examples/gsm8k/prepare.py` writes these
+  train: ../../examples/gsm8k/data/train.parquet
+  val: ../../examples/gsm8k/data/test.parquet
   max_prompt_tokens: 512
   chat_template_kwargs: {enable_thinking: false}
 reward:
-  function: last_number
+  function: gsm8k
 rollout:
   backend: native
   n: 8

@@ -65,6 +65,8 @@ EXPECTED = [("u:1+1=<end>a:", "007"), ("u:a, b\nc<end>a:", "NA")]
         ("d.json", json.dumps(ROWS, indent=2)),
         ("d.csv", 'prompt,answer\n1+1=,007\n"a, b\nc",NA\n'),
         ("d.csv", '\ufeffprompt; answer\r\n1+1=;007\r\n;\r\n"a, b\r\nc";NA\r\n'),
+        ("d.csv", 'prompt, answer\n1+1=, 007\n"a, b\nc", "NA"\n'),
+        ("d.csv", '\ufeffsep=;\r\nprompt;answer\r\n1+1=;007\r\n"a, b\nc";NA'),
         ("d.tsv", 'prompt\tanswer\n1+1=\t007\n"a, b\nc"\tNA'),
     ],
 )
@@ -182,6 +184,7 @@ def test_a_fault_in_the_last_row_is_reported_by_row(read, last, message):
         ("d.csv", "prompt,answer\na,1\nb,c,2", "row 3: 3 cells"),
         ("d.csv", 'prompt,answer\n"a,1', "not valid CSV"),
         ("d.csv", "prompt,answer\na,1\nb,", "row 3: no value for 'answer'; the row has prompt\\."),
+        ("d.jsonl", json.dumps(ROWS, indent=1), "must be named .json"),
         ("d.json", " [ ] ", "has no rows"),
         ("d.json", json.dumps(ROWS)[:-3], "row 2: not valid JSON"),
         ("d.json", json.dumps(ROWS)[:-1], "row 2: not valid JSON"),

@@ -80,7 +80,10 @@ def _json_lines(path: str) -> Placed:
                 if not line.isspace():
                     yield place, json.loads(line)
             except json.JSONDecodeError as error:
-                raise UserError(f"{place}: not valid JSON. {error.msg}: column {error.pos + 1}.") from None
+                hint = " A file that holds one array must be named .json." * (line.strip() in ("[", "[{"))
+                raise UserError(
+                    f"{place}: not valid JSON. {error.msg}: column {error.pos + 1}.{hint}"
+                ) from None
 
 
 def _json(path: str) -> Placed:
@@ -147,7 +150,11 @@ def _csv(path: str) -> Placed:
     with _text(path, newline="") as file:
         first = next((line for line in file if line.strip()), "")
         file.seek(0)
-        reader = csv.reader(file, delimiter=max(",;\t", key=first.count), strict=True)
+        delimiter = max(",;\t", key=first.count)
+        if first.strip("\r\n") == f"sep={delimiter}":  # Excel's hint, which is no row
+            file.readline()
+        # Only a header with a space after each delimiter shows that such spaces are no part of the cells.
+        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=f"{delimiter} " in first, strict=True)
         header: list[str] = []
         try:
             for place, cells in _placed(path, reader):
@@ -158,7 +165,9 @@ def _csv(path: str) -> Placed:
                     if repeated := [name for name in header if name and header.count(name) > 1]:
                         raise UserError(f"{path}: two columns are named {repeated[0]!r}.")
                 elif len(cells) != len(header):
-                    raise UserError(f"{place}: {len(cells)} cells, but the header has {len(header)}.")
+                    raise UserError(
+                        f"{place}: {len(cells)} cells, but the header has {len(header)}: {header!r:.200}."
+                    )
                 else:
                     named = zip(header, cells, strict=True)
                     yield place, Cells((name, cell.replace("\r\n", "\n")) for name, cell in named if name)

@@ -102,6 +102,10 @@ def test_text_of_the_data_cannot_command_the_terminal(check):
             "data.val=val.jsonl rollout.backend=native rollout.max_tokens=8 reward.function=exact_match",
             *("eval", "sampler", "a mean of 1.000"),
         ),
+        (
+            "data.train=train.jsonl rollout.backend=native rollout.max_tokens=8 teacher.path=bare",
+            *("distill", "teacher actor sampler together", "u:0+10="),
+        ),
     ],
 )
 def test_it_takes_the_config_of_each_app(check, words, name, engines, shown):

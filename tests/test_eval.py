@@ -214,7 +214,7 @@ def test_a_training_config_gives_the_figure_of_the_run_s_own_validation(evaluate
     assert values(found["val"])["mean@3"] == pytest.approx(after)
 
 
-def test_the_r1_config_samples_as_the_report_does(app):
+def test_the_r1_config_samples_as_the_model_card_says(app):
     config = load_config(app("eval").Config, ROOT / "configs/eval/r1_math.yaml")
     rollout = config.rollout
     assert (rollout.temperature, rollout.top_p, rollout.n, rollout.max_tokens) == (0.6, 0.95, 64, 32768)

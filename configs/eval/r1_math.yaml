@@ -1,4 +1,4 @@
-# The sampling of DeepSeek-R1's report (arXiv:2501.12948), on a maths contest. It needs a GPU, vLLM and treadle[math].
+# The sampling of DeepSeek-R1's model card, on a maths contest. It needs a GPU, vLLM and treadle[math].
 model:
   path: deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B
 data:

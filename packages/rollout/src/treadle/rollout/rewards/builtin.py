@@ -124,11 +124,14 @@ def _same_number(found: list[Decimal], ground_truth: object) -> float:
 
 
 def _spelling(expression: Any) -> str:
-    """0.5 and 2/4 are both 1/2. Nothing is evaluated, since a power may never end."""
+    """0.5 and 2/4 are both 1/2. It is empty for what SymPy cannot print, which must not fail the score."""
+    from math_verify.errors import TimeoutException
+    from math_verify.utils import timeout
+
     try:
-        text = str(expression)
+        text = timeout(1)(str)(expression)  # to sort a sum, SymPy evaluates its terms
         return str(Fraction(text)) if re.fullmatch(r"-?\d+[./]\d+", text) else text
-    except Exception:  # SymPy cannot print all that it can parse, and that must not fail the score
+    except (Exception, TimeoutException):
         return ""
 
 

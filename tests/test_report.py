@@ -12,6 +12,7 @@ import threading
 from pathlib import Path
 
 import pytest
+import tiny_models
 import torch
 
 from treadle.protocol import Completion, UserError
@@ -180,6 +181,19 @@ def test_a_run_on_examples_is_reported(fit, app, name, role):
     assert read["curves"][f"{role}/loss"]["y"] == pytest.approx(losses, rel=1e-4)
     assert read["seconds"]["step"] > 0
     assert read["transcripts"] == read["findings"] == []
+
+
+def test_distillation_without_a_reward_is_reported_with_none(app, task):
+    given = [word for word in task if not word.startswith("reward.")]
+    app("distill").main([*given, f"teacher.path={tiny_models.folder()}", "run.steps=5"])
+    app("report").main(["run"])
+    (read,) = data_of("run/report.html")
+    assert len(read["curves"]["actor/teacher_kl"]["y"]) == 5
+    assert "training/zero_variance_groups" not in read["curves"]
+    assert "No reward variance" not in [finding["title"] for finding in read["findings"]]
+    sample = read["transcripts"][0]["groups"][0]["samples"][0]
+    assert sample["reward"] is None
+    assert [span["trained"] for span in sample["rows"][0]["spans"]] == [True]
 
 
 def test_a_tracker_that_is_not_installed_is_refused_at_the_start(train, ppo, task, monkeypatch):

@@ -18,8 +18,9 @@ from treadle.trainer.episodes import Episodes
 from treadle.trainer.feed import Feed, Measure
 from treadle.trainer.metrics import training_metrics, validation_metrics
 from treadle.trainer.record import Record
+from treadle.trainer.report.illnesses import SAME_REWARDS
 from treadle.trainer.run import Run, open_with
-from treadle.trainer.samples import plain_samples, trained_samples
+from treadle.trainer.samples import Sample, plain_samples, trained_samples
 from treadle.trainer.scoring import RewardWatch
 from treadle.trainer.stream import Stream
 from treadle.trainer.tasks import all_of
@@ -91,11 +92,12 @@ class Rollouts(Feed):
         del self._batch  # it is large, and the next is on its way
         metrics = training_metrics(self._episodes, len(batch), step - 1, time.perf_counter() - began)
         if not self._config.has_reward:
-            metrics = {name: value for name, value in metrics.items() if not name.startswith("critic/score/")}
+            of_reward = ("critic/score/", SAME_REWARDS)
+            metrics = {name: value for name, value in metrics.items() if not name.startswith(of_reward)}
         self._record.metrics.log(metrics | {"training/epoch": self._stream.epoch})
         if count := self._config.run.samples_per_step:
             samples = trained_samples(self._episodes, batch, count, self.inputs.tokenizer.decode)
-            self._record.write_samples("train", step, samples)
+            self._write_samples("train", step, samples)
 
     async def validate(self, step: int, measure: Measure | None) -> float | None:
         """The score is the mean reward of all responses that have one, or without a reward `measure`'s."""
@@ -108,7 +110,7 @@ class Rollouts(Feed):
         )
         episodes = [outcome for group in groups for outcome in group.outcomes]
         self._watch.end_round(training=False)
-        self._record.write_samples("val", step, plain_samples(episodes, self.inputs.tokenizer.decode))
+        self._write_samples("val", step, plain_samples(episodes, self.inputs.tokenizer.decode))
         score = None
         if measure:
             sources = defaultdict(list)
@@ -143,3 +145,7 @@ class Rollouts(Feed):
         group = await self._samplers.play(number, prompt, samplings, seed, needs)
         self._watch.note(group.outcomes[: len(samplings)])  # not the data's own answer
         return group
+
+    def _write_samples(self, split: str, step: int, samples: list[Sample]) -> None:
+        unscored = {} if self._config.has_reward else {"reward": None}
+        self._record.write_samples(split, step, (sample | unscored for sample in samples))

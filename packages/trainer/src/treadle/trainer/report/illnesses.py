@@ -89,7 +89,7 @@ class Doctor:
                 f"it was {entropy:.2g}, down from {self._first_entropy:.2g}, so the model no longer explores",
                 (
                     f"Unless the task is solved, lower actor.lr (now {self._key('actor.lr')})"
-                    f"{' or raise algorithm.entropy_coef' * ('algorithm' in self._config)}."
+                    f"{' or raise algorithm.entropy_coef' * self._has_advantages}."
                 ),
             )
         if (gap := self._mean("training/rollout_probs_diff_mean")) > 0.02:
@@ -100,10 +100,15 @@ class Doctor:
                 self._against_mismatch(),
             )
 
+    @property
+    def _has_advantages(self) -> bool:
+        """Without them a run refuses the keys of `algorithm` and `correction`."""
+        return "critic/advantages/max" in self._recent[-1]
+
     def _learns_from_contrast(self) -> bool:
         """A critic, a teacher or a baseline across groups gives advantages even where rewards are equal."""
         largest = self._mean(lambda metrics: metrics.get("critic/advantages/max", 0))
-        return "algorithm" in self._config and (
+        return "teacher" not in self._config and (
             largest == 0 or self._key("algorithm.advantage") not in ("gae", "reinforce_plus_plus", "remax")
         )
 
@@ -111,8 +116,7 @@ class Doctor:
         if self._key("rollout.max_staleness"):
             return f"Lower rollout.max_staleness (now {self._key('rollout.max_staleness')}) or actor.lr."
         ways = [
-            "correction.weights=token"
-            * ("correction" in self._config and not self._key("correction.weights")),
+            "correction.weights=token" * (self._has_advantages and not self._key("correction.weights")),
             "model.dtype=float32" * (self._key("model.dtype") != "float32"),
             "rollout.router_replay=true for a mixture of experts" * (not self._key("rollout.router_replay")),
         ]

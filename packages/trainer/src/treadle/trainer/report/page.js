@@ -10,10 +10,10 @@ const metrics = unique(runs.flatMap((run) => Object.keys(run.curves))).sort();
 const HEADLINES = [
   [/^critic\/score\/mean$/, "Reward"],
   [/^val-core\//, "Validation"],
-  [/^(actor|reward_model)\/loss$/, "Loss", (run) => !run.config["algorithm.advantage"]], // a policy gradient's says little
+  [/^(actor|reward_model)\/loss$/, "Loss", (run) => !curveOf(run, "actor/pg_loss")], // a policy gradient's says little
   [/^(?!val-).*accuracy$/, "Accuracy"],
   [/^(?!val-).*margins?$/, "Margin"],
-  [/^distill/, "Distillation"],
+  [/^actor\/teacher_kl$/, "KL to the teacher"],
   [/^response_length\/mean$/, "Response length"],
   [/^actor\/entropy$/, "Entropy"],
   [/^training\/zero_variance_groups$/, "Groups with equal rewards"],

@@ -44,7 +44,7 @@ function sampleView(sample, asMessages) {
   else if (rows.length) body = [tokensView(rows), calls.map(callView)];
   return el("article.sample",
     el("header",
-      chip("reward", number(sample.reward), "strong"),
+      sample.reward != null && chip("reward", number(sample.reward), "strong"),
       Number.isFinite(sample.advantage) && chip("advantage", signed(sample.advantage), direction(sample.advantage)),
       rows.length > 0 && chip("trained", `${number(trained, 9)} of ${number(sum(spans.map((span) => span.tokens)), 9)} tokens`),
       Object.entries(sample.figures ?? {}).map(([name, value]) => chip(name, number(value))),
@@ -55,9 +55,9 @@ function sampleView(sample, asMessages) {
 
 function groupButton(group, scale, chosen, onclick) {
   const rewards = rewardsOf(group);
-  const square = ({ reward }) => Number.isFinite(reward)
-    ? el("i", { style: { "--share": `${Math.round(100 * scale(reward))}%` }, title: number(reward) })
-    : el("i.failed", { title: "failed" });
+  const square = ({ reward, failure }) => failure
+    ? el("i.failed", { title: "failed" })
+    : el("i", { style: { "--share": `${Math.round(100 * scale(reward ?? 0))}%` }, title: number(reward) });
   return el("button.group", { "aria-pressed": String(chosen), onclick },
     el("span.top", el("b", `group ${text(group.group)}`), el("span", number(sum(rewards) / rewards.length))),
     el("span.squares", group.samples.map(square)),

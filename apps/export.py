@@ -4,17 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from treadle import trainer
-from treadle.trainer.exporting import ExportOptions, export_checkpoint
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    export: ExportOptions
+    export: trainer.ExportOptions
 
 
 async def export(config: Config) -> None:
     """Turns a checkpoint into a folder that transformers loads, on the CPU."""
-    checkpoint = await export_checkpoint(config.export)
+    checkpoint = await trainer.export_checkpoint(config.export)
     print(f"The model of {checkpoint} is in {config.export.to}.")
 
 

@@ -29,6 +29,11 @@ def python_environments(only = []):
     python_environment(name = "ascend", lock = Label("//third_party/python:ascend.txt"))
     python_environment(name = "servers", lock = Label("//third_party/python:servers.txt"))
     python_wheels(name = "megatron_core", lock = Label("//third_party/python:megatron.txt"), python_version = "3.12")
+    python_wheels(
+        name = "transformer_engine",
+        lock = Label("//third_party/python:transformer_engine.txt"),
+        python_version = "3.12",
+    )
 
 _RUNTIME_PAIR = """\
 load("@bazel_tools//tools/python:toolchain.bzl", _py_runtime_pair = "py_runtime_pair")

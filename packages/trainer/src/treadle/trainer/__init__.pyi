@@ -20,6 +20,7 @@ from .config import (
     load_config,
     refuse_unused,
 )
+from .exporting import ExportOptions, export_checkpoint
 from .feed import Measure
 from .objective import AlgorithmOptions, CorrectionOptions, Objective, check_objective
 from .objective.distillation import DistillOptions, DistillValidationOptions
@@ -50,6 +51,7 @@ __all__ = [
     "DistillValidationOptions",
     "EngineHandle",
     "ExampleConfig",
+    "ExportOptions",
     "FineTuneOptions",
     "Measure",
     "Needs",
@@ -71,6 +73,7 @@ __all__ = [
     "ValidationOptions",
     "as_comparisons",
     "check_objective",
+    "export_checkpoint",
     "load_config",
     "open_examples",
     "open_run",

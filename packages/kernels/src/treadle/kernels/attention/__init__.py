@@ -77,7 +77,7 @@ def _check(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scoring: Scoring
 def _choose(q: Tensor, v: Tensor, segments: Segments, scoring: Scoring, differentiable: bool) -> ModuleType:
     if not q.numel():
         return portable
-    if q.is_cuda:
+    if q.device.type == "cuda":  # under MindSpeed, `is_cuda` holds for an NPU's tensors
         if segments.max_queries == 1 and not differentiable and q.dtype != torch.float64 and _has_triton():
             return importlib.import_module(f"{__name__}.decode_triton")
         if torch.cuda.is_current_stream_capturing():

@@ -53,7 +53,7 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor, *, overwrite: bool) -> Non
     beta = 0 if overwrite else 1
     if total.dtype == a.dtype:
         torch.addmm(total, a, b, beta=beta, out=total)
-    elif total.is_cuda and a.element_size() == 2:  # only cuBLAS sums straight into float32
+    elif total.device.type == "cuda" and a.element_size() == 2:  # only cuBLAS sums straight into float32
         torch.addmm(total, a, b, total.dtype, beta=beta, out=total)
     elif overwrite:
         total.copy_(a @ b)

@@ -95,7 +95,7 @@ class ToServers:
     def _offer(self, data: Tensor) -> Iterator[dict[str, Any]]:
         if self.way == "broadcast":
             yield {"bytes": len(data)}
-        elif data.is_cuda:  # torch counts one reader for each handle
+        elif data.device.type == "cuda":  # torch counts one reader for each handle
             yield {"cuda": [share_cuda(data) for _ in range(self.link.workers)]}
         else:
             with tempfile.TemporaryFile() as file:  # it has no name, so a kill leaves nothing behind

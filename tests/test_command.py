@@ -93,7 +93,9 @@ def test_print_config_touches_no_file(ppo, task, capsys):
 
 
 SHIPPED = sorted(
-    file for file in ROOT.glob("configs/**/*.yaml") if file.parent.name not in ("cluster", "distill", "eval")
+    file
+    for file in ROOT.glob("configs/**/*.yaml")
+    if file.parent.name not in ("cluster", "distill", "eval", "preferences")
 )
 
 

@@ -127,9 +127,10 @@ def _read_override(override: str, keys: dict[str, Key]) -> tuple[str, Any]:
     if not equals:
         raise UserError(f"{override}: an override is key=value, and a config file follows --config.")
     kinds = (keys[name].type, *typing.get_args(keys[name].type)) if name in keys else ()
-    is_list = text.startswith("[") and any(tuple in (kind, typing.get_origin(kind)) for kind in kinds)
+    is_nested = text.startswith("[") and any(tuple in (kind, typing.get_origin(kind)) for kind in kinds)
+    is_nested |= text.startswith("{") and any(dict in (kind, typing.get_origin(kind)) for kind in kinds)
     is_text = str in kinds or Path in kinds
-    if is_text and text != "null" and not is_list and not text.startswith(("'", '"')):
+    if is_text and text != "null" and not is_nested and not text.startswith(("'", '"')):
         return name, text  # 007, no and {{ x }} are not to be read as YAML
     try:
         return name, yaml.load(text, _Loader)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from treadle import trainer
+from treadle.trainer.calling import as_function
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,8 +61,11 @@ async def train(config: Config) -> None:
                     run.log(await critic.update(part, objective.critic_loss(config.critic.clip)))
 
 
+run = as_function(Config, train)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    trainer.run_command("ppo", Config, train, argv)
+    trainer.run_command("ppo", Config, train, argv, takes_verl=True)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@
 ./bazel run //tools:python -- -m pytest tools/check_install.py
 """
 
+import ast
+import functools
 import importlib.metadata
 import json
 import os
@@ -10,15 +12,38 @@ import platform
 import shutil
 import subprocess
 import sys
+import sysconfig
+import tomllib
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from importlib.metadata import requires
 from pathlib import Path
+from typing import Any
 
 import pytest
 import tiny_models
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).absolute().parents[1]
 BUILDS = {"_avx2", "_avx512"} if platform.machine() == "x86_64" else {"_portable"}
+PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
+# They come with an accelerator's build of torch, or with a server's own environment.
+BROUGHT_BY_OTHERS = {"sglang", "torch_npu", "triton", "vllm"}
+
+IMPORT_ALL = """
+import importlib, pathlib, sys
+
+root = pathlib.Path(importlib.import_module(f"treadle.{sys.argv[1]}").__file__).parent
+assert root.is_relative_to(sys.prefix)
+for path in root.rglob("*.py"):
+    name = ".".join(path.relative_to(root.parents[1]).with_suffix("").parts)
+    try:
+        importlib.import_module(name.removesuffix(".__init__"))
+    except ModuleNotFoundError as error:
+        if error.name.partition(".")[0] not in sys.argv[2:] or name.endswith(f"{sys.argv[1]}.__init__"):
+            raise
+"""
 
 INSPECT = """
 import importlib, json, pathlib, sys, treadle
@@ -63,10 +88,8 @@ def run(*command: str | Path, cwd: Path, **env: str) -> str:
     return result.stdout
 
 
-@pytest.fixture
-def checkout(tmp_path: Path) -> Path:
+def copy_checkout(copy: Path) -> Path:
     """The working tree as a new repository, plus a development build that no install may pick up."""
-    copy = tmp_path / "checkout"
     for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
         if (ROOT / name).exists():
             (copy / name).parent.mkdir(parents=True, exist_ok=True)
@@ -76,6 +99,21 @@ def checkout(tmp_path: Path) -> Path:
     run("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "Copy", cwd=copy)
     (copy / "packages/kernels/src/treadle/kernels/_stale.so").touch()
     return copy
+
+
+@pytest.fixture
+def checkout(tmp_path: Path) -> Path:
+    return copy_checkout(tmp_path / "checkout")
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """A checkout with the wheel of each package, and that of all, in `dist`. No compiler is there."""
+    checkout = copy_checkout(tmp_path_factory.mktemp("built") / "checkout")
+    projects = [".", *(f"packages/{name}" for name in PACKAGES)]
+    command = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", *projects]
+    run(*command, cwd=checkout, CC="no-such-compiler", CXX="no-such-compiler")
+    return checkout
 
 
 @pytest.fixture
@@ -99,6 +137,9 @@ def test_pip_installs_a_command_that_trains(source: str, checkout: Path, venv: P
     assert set(installed["builds"]) == BUILDS
     assert len(installed["openmp"]) == 1, "The extension must load, and share torch's thread pool."
 
+    listed = run(venv / "bin/treadle", "--help", cwd=tmp_path)
+    assert all(app.stem in listed for app in ROOT.glob("apps/*.py") if app.stem != "cli")
+
     tiny_models.save(tmp_path / "model")
     rows = [{"prompt": f"What is {number} + 1?", "answer": str(number + 1)} for number in range(32)]
     (tmp_path / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -116,22 +157,88 @@ def test_pip_installs_a_command_that_trains(source: str, checkout: Path, venv: P
     assert (tmp_path / "run/model/config.json").exists()
 
 
-def test_with_no_compiler_every_wheel_builds_and_holds_its_own_sources(
-    checkout: Path, tmp_path: Path
-) -> None:
-    def contents(project: Path) -> set[str]:
-        wheels = tmp_path / "wheels" / project.name
-        command = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", str(wheels), "."]
-        run(*command, cwd=project, CC="no-such-compiler", CXX="no-such-compiler")
-        with zipfile.ZipFile(next(wheels.iterdir())) as wheel:
+def test_with_no_compiler_every_wheel_builds_and_holds_its_own_sources(built: Path) -> None:
+    def contents(name: str) -> set[str]:
+        with zipfile.ZipFile(next(built.glob(f"dist/{name}-*.whl"))) as wheel:
             return {name for name in wheel.namelist() if ".dist-info/" not in name}
 
-    everything = {f"treadle/apps/{path.name}" for path in checkout.glob("apps/*.py")}
-    for project in checkout.glob("packages/*/pyproject.toml"):
-        sources = set(run("git", "ls-files", cwd=project.parent / "src").splitlines())
-        assert contents(project.parent) == sources
+    everything = {f"treadle/apps/{path.name}" for path in built.glob("apps/*.py")}
+    for name in PACKAGES:
+        sources = set(run("git", "ls-files", cwd=built / "packages" / name / "src").splitlines())
+        assert contents(f"treadle_{name}") == sources
         everything |= sources
-    assert contents(checkout) == everything
+    assert contents("treadle") == everything
+
+
+def project(package: str) -> dict[str, Any]:
+    return tomllib.loads((ROOT / "packages" / package / "pyproject.toml").read_text())["project"]
+
+
+def needed(lines: Iterable[str], extras: Iterable[str], found: set[tuple[str, ...]]) -> set[str]:
+    """The distributions from outside that `lines` require, directly or not."""
+    for need in map(Requirement, lines):
+        name = canonicalize_name(need.name)
+        applies = not need.marker or any(need.marker.evaluate({"extra": extra}) for extra in ("", *extras))
+        if applies and (name, *sorted(need.extras)) not in found:
+            found.add((name, *sorted(need.extras)))
+            ours = name.startswith("treadle-")
+            inner = project(name.removeprefix("treadle-"))["dependencies"] if ours else requires(name)
+            needed(inner or [], need.extras, found)
+    return {name for name, *_ in found if not name.startswith("treadle-")}
+
+
+@functools.cache
+def providers() -> Mapping[str, list[str]]:
+    return importlib.metadata.packages_distributions() | {"megatron": ["megatron-core"]}
+
+
+def modules_of(lines: Iterable[str]) -> set[str]:
+    names = {canonicalize_name(Requirement(line).name) for line in lines}
+    ours = {name.replace("-", ".") for name in names if name.startswith("treadle-")}
+    return ours | {
+        module for module, found in providers().items() if names & {*map(canonicalize_name, found)}
+    }
+
+
+def optional_modules(package: str) -> set[str]:
+    extras = project(package).get("optional-dependencies", {}).values()
+    return modules_of(line for extra in extras for line in extra) | BROUGHT_BY_OTHERS
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_a_package_installs_and_imports_with_only_what_it_declares(
+    package: str, built: Path, tmp_path: Path
+) -> None:
+    """Its dependencies are linked from this environment, which spares installing torch for each package."""
+    run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)
+    python, site = (
+        tmp_path / "venv/bin/python",
+        Path(sysconfig.get_path("purelib", vars={"base": tmp_path / "venv"})),
+    )
+    for distribution in map(
+        importlib.metadata.distribution, needed(project(package)["dependencies"], (), set())
+    ):
+        for top in {file.parts[0] for file in distribution.files or ()} - {"..", "__pycache__"}:
+            if not (site / top).is_symlink():
+                (site / top).symlink_to(str(distribution.locate_file(top)))
+    pip = [sys.executable, "-m", "pip", "--isolated", "--python", str(python), "install", "--no-index"]
+    run(*pip, "--find-links", built / "dist", f"treadle-{package}", cwd=tmp_path, PYTHONPATH="")
+    run(python, "-c", IMPORT_ALL, package, *optional_modules(package), cwd=tmp_path, PYTHONPATH="")
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_a_package_declares_each_import_even_those_inside_functions(package: str) -> None:
+    names: set[str] = set()
+    for file in (ROOT / "packages" / package / "src").rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                names |= {start + alias.name for alias in node.names}
+    tops = {".".join(name.split(".")[: 2 if name.startswith("treadle.") else 1]) for name in names}
+    declared = modules_of([*project(package)["dependencies"], f"treadle-{package}"]) | optional_modules(
+        package
+    )
+    assert tops - declared - sys.stdlib_module_names - {"treadle"} == set()
 
 
 def test_another_workspace_uses_algos_without_the_other_dependencies(checkout: Path, tmp_path: Path) -> None:

@@ -7,19 +7,27 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Coroutine, Sequence
+from itertools import starmap
 from pathlib import Path
 from typing import Any, TypeVar
 
 from treadle.protocol import SamplerLost, UserError
+from treadle.trainer import verl
 from treadle.trainer.cluster import RankLost
 from treadle.trainer.config import as_yaml, describe_keys, fit_to_show, load_config
 from treadle.trainer.stopping import Stopped
+from treadle.trainer.values import as_override
 
 C = TypeVar("C")
 
 
 def run_command(
-    name: str, schema: type[C], app: Callable[[C], Coroutine[Any, Any, None]], argv: Sequence[str] | None
+    name: str,
+    schema: type[C],
+    app: Callable[[C], Coroutine[Any, Any, None]],
+    argv: Sequence[str] | None,
+    *,
+    takes_verl: bool = False,
 ) -> None:
     """Reads the config and runs `app`. A fault of the user's exits with status 2 and no traceback."""
     keys = (f"  {key} ({default})\n      {meaning}" for key, default, meaning in describe_keys(schema))
@@ -32,19 +40,25 @@ def run_command(
     parser.add_argument("--config", type=Path, metavar="FILE", help="a YAML file of keys")
     parser.add_argument("--print-config", action="store_true", help="print the whole config, and stop")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="replaces what the file says")
+    if takes_verl:
+        _add_verl_flags(parser, sys.argv[1:] if argv is None else argv)
     arguments = parser.parse_intermixed_args(argv)
     os.chdir(os.environ.get("BUILD_WORKING_DIRECTORY", "."))  # where the user of `bazel run` stands
-    config = None
+    config: Any = None
 
     def complain(message: str) -> None:
         print(fit_to_show(message, config), file=sys.stderr)
 
     sys.excepthook = lambda _, error, __: complain("".join(traceback.format_exception(error)).rstrip())
     try:
-        config = load_config(schema, arguments.config, arguments.overrides)
+        if takes_verl and arguments.verl:
+            config = _from_verl(schema, arguments)
+        else:
+            config = load_config(schema, arguments.config, arguments.overrides)
         if arguments.print_config:
             print(as_yaml(config), end="")
         else:
+            verl.refuse_checkpoint(config.model.path)
             asyncio.run(_until_terminated(app(config)))
     except UserError as error:
         complain(f"error: {error}")
@@ -58,6 +72,29 @@ def run_command(
     except (KeyboardInterrupt, asyncio.CancelledError) as stop:
         print("Interrupted. The same command resumes from the last checkpoint.", file=sys.stderr)
         sys.exit(128 + (signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM))
+
+
+def _add_verl_flags(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
+    parser.add_argument("--verl", action="store_true", help="take verl's keys; with --help, list them")
+    if "--verl" in argv:
+        parser.add_argument("--config-name", "-cn", metavar="NAME", help="as in Hydra")
+        parser.add_argument("--config-path", "--config-dir", "-cp", "-cd", type=Path, metavar="FOLDER")
+        parser.epilog = "verl's keys, with their defaults:\n" + verl.describe_table()
+
+
+def _from_verl(schema: type[C], arguments: argparse.Namespace) -> C:
+    if arguments.config:
+        raise UserError(
+            "--config: with --verl, name a file of verl's keys by --config-path and --config-name."
+        )
+    ours = {key for key, _, _ in describe_keys(schema)}
+    line = verl.translate(arguments.overrides, ours, arguments.config_path, arguments.config_name)
+    try:
+        config = load_config(schema, None, [*starmap(as_override, line.values.items()), *line.own])
+    except UserError as error:
+        raise line.traced(error) from None
+    print(line.report, file=sys.stderr)
+    return config
 
 
 async def _until_terminated(work: Coroutine[Any, Any, None]) -> None:

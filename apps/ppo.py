@@ -1,5 +1,6 @@
 """`treadle ppo`: its config and its loop."""
 
+import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -65,7 +66,8 @@ run = as_function(Config, train)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    trainer.run_command("ppo", Config, train, argv, takes_verl=True)
+    sibling = f"{__package__}.distill" if __package__ else "distill"  # the latter when run by its path
+    trainer.run_command("ppo", Config, train, argv, verl_distills=lambda: importlib.import_module(sibling))
 
 
 if __name__ == "__main__":

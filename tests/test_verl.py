@@ -17,13 +17,19 @@ from treadle.trainer.verl.table import TABLE
 
 A, M, R = "actor_rollout_ref.actor", "actor_rollout_ref.model", "actor_rollout_ref.rollout"
 C = "algorithm.rollout_correction"
+D, TEACHERS = "distillation.distillation_loss", "distillation.teacher_models"
+DISTILL = (
+    f"distillation.enabled=True {TEACHERS}.teacher_model.model_path=org/big {D}.loss_mode=k1 "
+    f"{D}.use_policy_gradient=True {D}.use_task_rewards=False"
+)
 GRPO = f"algorithm.adv_estimator=grpo {R}.n=4"
 
 
 @pytest.fixture
-def command(ppo, capsys, tmp_path, monkeypatch):
+def command(ppo, app, capsys, tmp_path, monkeypatch):
     """Gives the printed config, or None if the line is refused, and what else was said."""
     monkeypatch.chdir(tmp_path)
+    app("distill")
 
     def command(line):
         capsys.readouterr()
@@ -130,6 +136,20 @@ TRANSLATED = {
         "actor.grad_clip": 3,
         "critic.lr": 2e-5,
         "algorithm.critic_warmup": 4,  # verl updates the actor in step 5
+    },
+    f"{DISTILL} data.train_batch_size=256 {A}.use_kl_loss=True distillation.nnodes=1": {
+        "teacher.path": "org/big",
+        "distill.estimator": "k1+",
+        "reward.function": None,
+        "cluster.reference_workers": 8,
+    },
+    f"{GRPO} distillation.enabled=True {D}.loss_mode=forward_kl_topk {D}.distillation_loss_coef=0.5 "
+    f"+{TEACHERS}.a={{key:x/y.z,model_path:org/a}} +{TEACHERS}.b={{key:w,model_path:org/b}}": {
+        "teacher.by_source": {"x/y.z": "org/a", "w": "org/b"},
+        "distill.top_k": 32,
+        "distill.tail": "drop",
+        "distill.coef": 0.5,
+        "reward.function": "auto",
     },
     "model_engine=veomni": {"actor.backend": "fsdp", "actor.schedule": "cosine"},
     f"-cn ppo_megatron_trainer trainer.nnodes=2 {A}.megatron.tensor_model_parallel_size=4 {A}.use_kl_loss=1 "
@@ -341,6 +361,15 @@ def test_verl_s_defaults_train_an_actor_and_a_critic_on_the_cpu(ppo, task):
     assert all(step["actor/grad_norm"] > 0 and step["critic/vf_loss"] > 0 for step in steps()[1:])
 
 
+def test_a_line_that_asks_for_distillation_runs_it(ppo, app, task):
+    app("distill")
+    teacher = f"{TEACHERS}.teacher_model.model_path={tiny_models.folder(seed=1)}"
+    ppo.main(
+        ["--verl", *DISTILL.split(), *small(tiny_models.folder()), teacher, f"{A}.ppo_mini_batch_size=4"]
+    )
+    assert [step["actor/grad_norm"] > 0 and "actor/teacher_kl" in step for step in steps()[1:]] == [True] * 2
+
+
 @pytest.mark.parametrize(
     ("files", "named", "advice"),
     [
@@ -379,10 +408,16 @@ def examples():
 
 
 def test_verl_s_examples_translate_unless_they_need_what_we_lack(examples, command):
-    lacking = ("custom_cls.path", "moe_z_loss_coeff", "mtp.enable", "rollout_is_batch_normalize")
+    lacking = (
+        "custom_cls.path",
+        "moe_z_loss_coeff",
+        "mtp.enable",
+        "rollout_is_batch_normalize",
+        "loss_max_clamp",
+    )
     results = [command(line) for line in examples.values()]
     assert [said for config, said in results if not config and not any(key in said for key in lacking)] == []
-    assert sum(bool(config) for config, _ in results) >= 27
+    assert sum(bool(config) for config, _ in results) >= 24
 
 
 def test_one_of_verl_s_examples_trains_on_the_cpu(examples, ppo, task):

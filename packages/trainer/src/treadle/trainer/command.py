@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Coroutine, Sequence
 from itertools import starmap
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar
 
 from treadle.protocol import SamplerLost, UserError
@@ -27,9 +28,12 @@ def run_command(
     app: Callable[[C], Coroutine[Any, Any, None]],
     argv: Sequence[str] | None,
     *,
-    takes_verl: bool = False,
+    verl_distills: Callable[[], ModuleType] | None = None,
 ) -> None:
-    """Reads the config and runs `app`. A fault of the user's exits with status 2 and no traceback."""
+    """Reads the config and runs `app`. A fault of the user's exits with status 2 and no traceback.
+
+    With `verl_distills`, which imports the app for lines that ask for distillation, it takes `--verl`.
+    """
     keys = (f"  {key} ({default})\n      {meaning}" for key, default, meaning in describe_keys(schema))
     parser = argparse.ArgumentParser(
         prog=f"treadle {name}",
@@ -40,7 +44,7 @@ def run_command(
     parser.add_argument("--config", type=Path, metavar="FILE", help="a YAML file of keys")
     parser.add_argument("--print-config", action="store_true", help="print the whole config, and stop")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="replaces what the file says")
-    if takes_verl:
+    if verl_distills:
         _add_verl_flags(parser, sys.argv[1:] if argv is None else argv)
     arguments = parser.parse_intermixed_args(argv)
     os.chdir(os.environ.get("BUILD_WORKING_DIRECTORY", "."))  # where the user of `bazel run` stands
@@ -51,8 +55,11 @@ def run_command(
 
     sys.excepthook = lambda _, error, __: complain("".join(traceback.format_exception(error)).rstrip())
     try:
-        if takes_verl and arguments.verl:
-            config = _from_verl(schema, arguments)
+        if verl_distills and arguments.verl:
+            line = _translated(schema, arguments)
+            if line.distills:
+                schema, app = verl_distills().Config, verl_distills().train
+            config = _config_of(schema, line)
         else:
             config = load_config(schema, arguments.config, arguments.overrides)
         if arguments.print_config:
@@ -82,13 +89,16 @@ def _add_verl_flags(parser: argparse.ArgumentParser, argv: Sequence[str]) -> Non
         parser.epilog = "verl's keys, with their defaults:\n" + verl.describe_table()
 
 
-def _from_verl(schema: type[C], arguments: argparse.Namespace) -> C:
+def _translated(schema: type, arguments: argparse.Namespace) -> verl.Translation:
     if arguments.config:
         raise UserError(
             "--config: with --verl, name a file of verl's keys by --config-path and --config-name."
         )
     ours = {key for key, _, _ in describe_keys(schema)}
-    line = verl.translate(arguments.overrides, ours, arguments.config_path, arguments.config_name)
+    return verl.translate(arguments.overrides, ours, arguments.config_path, arguments.config_name)
+
+
+def _config_of(schema: type[C], line: verl.Translation) -> C:
     try:
         config = load_config(schema, None, [*starmap(as_override, line.values.items()), *line.own])
     except UserError as error:

@@ -14,6 +14,7 @@ ACTOR, MODEL = "actor_rollout_ref.actor", "actor_rollout_ref.model"
 ROLLOUT, REF = "actor_rollout_ref.rollout", "actor_rollout_ref.ref"
 CORRECTION = "algorithm.rollout_correction"
 OVERLONG = "reward.reward_kwargs.overlong_buffer_cfg"
+DISTILL, TEACHERS = "distillation.distillation_loss", "distillation.teacher_models"
 SEEDS = (f"{ROLLOUT}.seed", f"{ACTOR}.data_loader_seed", f"{ACTOR}.engine.seed")
 
 Rule = Callable[[Any, Settings], Any]
@@ -333,3 +334,36 @@ def critic_warmup(first: int, v: Settings) -> int:
     if first > 1 and v.ours("algorithm.advantage") != "gae":
         raise Refused("without a critic, these steps would train nothing")
     return max(first - 1, 0)
+
+
+def distills(v: Settings) -> bool:
+    return v["distillation.enabled"]
+
+
+def learns_rewards(v: Settings) -> bool:
+    return not v.peek("distillation.enabled") or v.peek(f"{DISTILL}.use_task_rewards")
+
+
+def teachers(_: bool, v: Settings) -> dict[str, str]:
+    """A lone teacher reads every row, whatever its key."""
+    if v.ours("reference.backend") or v.ours("critic.backend"):
+        raise Refused("treadle distill has no critic and no KL term to the starting model")
+    if not learns_rewards(v):
+        for key in filter(v.peek, (f"{CORRECTION}.rollout_is", f"{CORRECTION}.rollout_rs")):
+            raise Refused("without a reward, treadle distill weighs its tokens in its own way", key)
+        v.notes.append("Nothing is scored, so a validation measures the KL to the teacher.")
+    v.notes.append("This runs as treadle distill, which is also the command for the printed config.")
+    keys = [key for key in v.given if key.startswith(TEACHERS) and key.endswith(".model_path") and v[key]]
+    if len(keys) == 1:
+        v.translated["teacher.path"] = v[keys[0]]
+        return {}
+    return {v[key.removesuffix("model_path") + "key"]: v[key] for key in keys}
+
+
+def teacher_estimator(name: str, v: Settings) -> str:
+    """`k1+` has the gradient of verl's policy loss on k1, as long as no clip binds."""
+    if not v[key := f"{DISTILL}.use_policy_gradient"]:
+        return among("k2", "k3", "abs", mse="k2", low_var_kl="k3", forward_kl_topk="k1+")(name, v)
+    if v.ours("actor.epochs") > 1 or v.ours("actor.minibatch") < v.ours("run.prompts_per_step"):
+        raise Refused("treadle distill has no clip, so a step must be one update", key)
+    return among(k1="k1+", kl="k1+")(name, v)

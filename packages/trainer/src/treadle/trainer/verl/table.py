@@ -5,11 +5,23 @@ any key of treadle's that is set further up.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from treadle.trainer.verl import rules
 from treadle.trainer.verl.rows import Only, Part, Row, Skip, Use
-from treadle.trainer.verl.rules import ACTOR, CORRECTION, MODEL, OVERLONG, REF, ROLLOUT, among, is_set
+from treadle.trainer.verl.rules import (
+    ACTOR,
+    CORRECTION,
+    DISTILL,
+    MODEL,
+    OVERLONG,
+    REF,
+    ROLLOUT,
+    TEACHERS,
+    among,
+    is_set,
+)
 from treadle.trainer.verl.settings import Settings
 
 # Older and other spellings, as patterns and what they become, applied in turn.
@@ -71,6 +83,10 @@ def has_tools(v: Settings) -> bool:
 
 def splits_server(v: Settings) -> bool:
     return rules.starts_server(v) and on_ray(v)
+
+
+def compares_top_k(v: Settings) -> bool:
+    return rules.distills(v) and v[f"{DISTILL}.loss_mode"] == "forward_kl_topk"
 
 
 def same_as(key: str) -> Callable[[Settings], tuple[Any, ...]]:
@@ -143,7 +159,15 @@ def optimizer(role: str, ours: str, lr: float, exists: Callable[[Settings], Any]
     ]
 
 
-TABLE: list[Row] = [
+def _needing_rewards(row: Use) -> Use:
+    """Distillation alone has no reward, and of the loss's keys only those that add up its terms."""
+    needs = row.to.startswith(("reward.", "algorithm.", "correction."))
+    if not needs or row.to in ("algorithm.aggregation", "algorithm.length_norm"):
+        return row
+    return replace(row, when=lambda v: rules.learns_rewards(v) and row.when(v))
+
+
+_ROWS: list[Row] = [
     # Where it runs
     Use("trainer.nnodes", 1, "cluster.kind", rules.cluster_kind),
     Use("trainer.n_gpus_per_node", 8, "cluster.workers", rules.devices, on_ray),
@@ -761,6 +785,44 @@ TABLE: list[Row] = [
         "{ray_kwargs.*,ray_init.*,transfer_queue.*,hydra.*,algorithm.filter_groups.max_inflight_gen_batches}",
         PLUMBING,
     ),
-    Only("distillation.enabled", (False,), "see treadle distill"),
-    Skip("distillation.*", OFF),
+    # On-policy distillation, which treadle distill runs
+    Use("distillation.enabled", False, "teacher.by_source", rules.teachers, rules.distills),
+    *(Part(f"{TEACHERS}.*.{name}", None, "teacher.by_source") for name in ("model_path", "key")),
+    Use(
+        "distillation.nnodes",
+        0,
+        "cluster.reference_workers",
+        lambda nodes, v: nodes * v["distillation.n_gpus_per_node"],
+        lambda v: rules.distills(v) and on_ray(v),
+    ),
+    Part("distillation.n_gpus_per_node", 8, "cluster.reference_workers"),
+    Use(f"{DISTILL}.topk", 32, "distill.top_k", when=compares_top_k),
+    Use(f"{DISTILL}.loss_mode", "k3", "distill.tail", lambda *_: "drop", compares_top_k),
+    Use(f"{DISTILL}.loss_mode", "k3", "distill.estimator", rules.teacher_estimator, rules.distills),
+    Part(f"{DISTILL}.use_policy_gradient", False, "distill.estimator"),
+    Use(
+        f"{DISTILL}.distillation_loss_coef",
+        1.0,
+        "distill.coef",
+        when=lambda v: rules.distills(v) and v[f"{DISTILL}.use_task_rewards"],
+    ),
+    Part(f"{DISTILL}.use_task_rewards", True, "distill.coef"),
+    Only(f"{DISTILL}.loss_max_clamp", (), "treadle distill does not clamp its loss", rules.distills),
+    Only(f"{DISTILL}.log_prob_min_clamp", (), "treadle distill does not clamp log-probs", compares_top_k),
+    Only(
+        f"{DISTILL}.policy_loss_mode", ("vanilla",), "treadle distill has one policy gradient", rules.distills
+    ),
+    Only("distillation.teacher_key", ("data_source",), "data_source chooses the teacher", rules.distills),
+    Only(
+        f"{TEACHERS}.*.inference.temperature",
+        same_as(f"{ROLLOUT}.temperature"),
+        "set teacher.temperature instead",
+        rules.distills,
+    ),
+    Skip(f"{DISTILL}.clip_ratio{{,_low,_high}}", "no clip binds in the one update of a step"),
+    Skip(
+        f"{TEACHERS}.*.{{inference.*,num_replicas}}", "teachers run on treadle's engine, and not on servers"
+    ),
 ]
+
+TABLE = [_needing_rewards(row) if isinstance(row, Use) else row for row in _ROWS]

@@ -30,6 +30,11 @@ class Translation:
     origins: dict[str, list[str]]  # for each of treadle's keys, those on the command line that decided it
     report: str  # what is not needed, and what differs
 
+    @property
+    def distills(self) -> bool:
+        """Whether the keys are those of `treadle distill`."""
+        return "teacher.by_source" in self.values
+
     def traced(self, error: UserError) -> UserError:
         """`error` names treadle's keys. This adds the keys of verl's that they come from."""
         lines = [
@@ -116,7 +121,8 @@ class _Line:
         if not equals:
             self.refused[argument] = "an override is key=value"
             return
-        is_ours = ".".join(key.split(".")[:2]) in self._ours and not _verls(key, text)
+        known = ".".join(key.split(".")[:2]) in self._ours or key.startswith(("teacher.", "distill."))
+        is_ours = known and not _verls(key, text)
         try:
             value = parse_value(text)
         except ValueError as error:

@@ -65,7 +65,8 @@ def run_command(
         if arguments.print_config:
             print(as_yaml(config), end="")
         else:
-            verl.refuse_checkpoint(config.model.path)
+            if hasattr(config, "model"):
+                verl.refuse_checkpoint(config.model.path)
             asyncio.run(_until_terminated(app(config)))
     except UserError as error:
         complain(f"error: {error}")

@@ -122,7 +122,7 @@ def test_an_option_that_a_run_does_not_read_is_refused(ppo, task, train, monkeyp
         except UserError:
             continue
         accepted.append(name)
-    assert sorted(accepted) == []
+    assert " ".join(sorted(accepted)) == ""
 
 
 def test_options_of_the_optimizer_and_the_sampler_change_the_weights(train):

@@ -189,7 +189,7 @@ def needed(lines: Iterable[str], extras: Iterable[str], found: set[tuple[str, ..
 
 @functools.cache
 def providers() -> Mapping[str, list[str]]:
-    return importlib.metadata.packages_distributions() | {"megatron": ["megatron-core"]}
+    return {**importlib.metadata.packages_distributions(), "megatron": ["megatron-core"]}
 
 
 def modules_of(lines: Iterable[str]) -> set[str]:

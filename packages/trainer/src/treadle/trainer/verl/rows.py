@@ -55,4 +55,4 @@ class Only(Row):
 @functools.cache
 def _pattern(keys: str) -> re.Pattern[str]:
     marks = {".": r"\.", "*": ".*", "{": "(?:", ",": "|", "}": ")"}
-    return re.compile(keys.translate(str.maketrans(marks)))  # type: ignore[arg-type]
+    return re.compile(keys.translate(str.maketrans(marks)))

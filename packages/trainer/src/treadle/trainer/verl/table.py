@@ -89,6 +89,10 @@ def compares_top_k(v: Settings) -> bool:
     return rules.distills(v) and v[f"{DISTILL}.loss_mode"] == "forward_kl_topk"
 
 
+def starts(server: str) -> Callable[[Settings], bool]:
+    return lambda v: rules.starts_server(v) and v.ours("rollout.backend") == server
+
+
 def same_as(key: str) -> Callable[[Settings], tuple[Any, ...]]:
     return lambda v: (v.peek(key),)
 
@@ -308,8 +312,8 @@ _ROWS: list[Row] = [
             f"{ROLLOUT}.engine_kwargs.{name}.*",
             None,
             "rollout.server_options.*",
-            when=lambda v, name=name: rules.starts_server(v) and v.ours("rollout.backend") == name,
-        )  # type: ignore[misc]
+            when=starts(name),
+        )
         for name in ("vllm", "sglang")
     ),
     Use(

@@ -121,8 +121,8 @@ class _Line:
         if not equals:
             self.refused[argument] = "an override is key=value"
             return
-        known = ".".join(key.split(".")[:2]) in self._ours or key.startswith(("teacher.", "distill."))
-        is_ours = known and not _verls(key, text)
+        named = ".".join(key.split(".")[:2]) in self._ours or key.startswith(("teacher.", "distill."))
+        is_ours = named and not _verls(key, text)
         try:
             value = parse_value(text)
         except ValueError as error:

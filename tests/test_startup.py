@@ -122,7 +122,11 @@ def test_an_option_that_a_run_does_not_read_is_refused(ppo, task, train, monkeyp
         except UserError:
             continue
         accepted.append(name)
-    assert " ".join(sorted(accepted)) == ""
+    # The data is opened by its keys' names, and requests carry copies of the sampling options: see below.
+    unseen = {"data.train", "data.val", "rollout.stop", "rollout.top_k", "rollout.top_p"}
+    # These are for a model with images and an async reward, of which a config alone cannot tell.
+    conditional = {"model.image_options", "reward.concurrency"}
+    assert set(accepted) - unseen - conditional == set()
 
 
 def test_options_of_the_optimizer_and_the_sampler_change_the_weights(train):
@@ -136,6 +140,6 @@ def test_options_of_the_optimizer_and_the_sampler_change_the_weights(train):
     assert weights() == plain
     options = (
         "actor.schedule=linear actor.betas=[0.5,0.5] actor.weight_decay=0.1 actor.grad_clip=1e-9 "
-        "rollout.top_p=0.5 rollout.top_k=5"
+        "rollout.top_p=0.5 rollout.top_k=5 rollout.stop=e"
     )
     assert [option for option in options.split() if weights(option) == plain] == []

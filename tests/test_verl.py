@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 import tiny_models
+import torch
 import yaml
 
 from treadle.protocol import UserError
-from treadle.trainer import verl
+from treadle.trainer import DistillOptions, verl
 from treadle.trainer.verl.grammar import parse_value
 from treadle.trainer.verl.rows import Part, Use
 from treadle.trainer.verl.table import TABLE
@@ -361,6 +362,15 @@ def test_verl_s_defaults_train_an_actor_and_a_critic_on_the_cpu(ppo, task):
     assert all(step["actor/grad_norm"] > 0 and step["critic/vf_loss"] > 0 for step in steps()[1:])
 
 
+def test_a_clamp_bounds_the_advantage_of_the_policy_gradient():
+    logp = torch.tensor([[-1.0, -2.0, -9.0, -3.0]], requires_grad=True)
+    teacher, ones = torch.tensor([[-9.0, -3.0, -1.0, -3.0]]), torch.ones(1, 4)
+    given = {"logp": logp, "rollout_logp": logp.detach(), "teacher_logp": teacher, "mask": ones.bool()}
+    loss = DistillOptions(clamp=2).as_loss(None)
+    loss.function(given | {"entropy": ones, "loss_weight": ones})[0].backward()
+    assert logp.grad.tolist() == [[2, 1, -2, 0]]
+
+
 def test_a_line_that_asks_for_distillation_runs_it(ppo, app, task):
     app("distill")
     teacher = f"{TEACHERS}.teacher_model.model_path={tiny_models.folder(seed=1)}"
@@ -413,11 +423,10 @@ def test_verl_s_examples_translate_unless_they_need_what_we_lack(examples, comma
         "moe_z_loss_coeff",
         "mtp.enable",
         "rollout_is_batch_normalize",
-        "loss_max_clamp",
     )
     results = [command(line) for line in examples.values()]
     assert [said for config, said in results if not config and not any(key in said for key in lacking)] == []
-    assert sum(bool(config) for config, _ in results) >= 24
+    assert sum(bool(config) for config, _ in results) >= 28
 
 
 def test_one_of_verl_s_examples_trains_on_the_cpu(examples, ppo, task):

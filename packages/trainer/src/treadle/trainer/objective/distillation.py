@@ -42,6 +42,7 @@ class DistillOptions:
     divergence: algos.Divergence = option("forward", "With top_k: forward is KL(teacher || student).")
     beta: float = option(0.5, "For jsd: the teacher's share of the mixture.", gt=0, lt=1)
     tail: algos.Tail = option("lump", "With top_k: what becomes of the other tokens.")
+    clamp: float | None = option(None, "Bound each token's estimate of the KL to this, either way.", gt=0)
     coef: float = option(1.0, "The weight of this loss beside that of a reward.", gt=0)
 
     def check(self, config: Any) -> None:
@@ -94,6 +95,12 @@ def _terms(options: DistillOptions, given: Mapping[str, Tensor]) -> Result:
             own, taught, mask, divergence=options.divergence, beta=options.beta, tail=options.tail
         )
         metrics |= masses
+    if options.clamp and options.estimator == "k1+" and not options.top_k:
+        # The estimate is a token's advantage here, so it is bounded and the token still has a gradient.
+        ratio = metrics["teacher_kl"].detach()
+        terms = terms * (options.clamp / ratio.abs()).clamp(max=1)
+    elif options.clamp:
+        terms = terms.clamp(-options.clamp, options.clamp)
     return terms, metrics | {"distill_loss": terms, "entropy": given["entropy"]}
 
 

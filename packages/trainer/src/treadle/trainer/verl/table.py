@@ -811,7 +811,7 @@ _ROWS: list[Row] = [
         when=lambda v: rules.distills(v) and v[f"{DISTILL}.use_task_rewards"],
     ),
     Part(f"{DISTILL}.use_task_rewards", True, "distill.coef"),
-    Only(f"{DISTILL}.loss_max_clamp", (), "treadle distill does not clamp its loss", rules.distills),
+    Use(f"{DISTILL}.loss_max_clamp", None, "distill.clamp", when=rules.distills),
     Only(f"{DISTILL}.log_prob_min_clamp", (), "treadle distill does not clamp log-probs", compares_top_k),
     Only(
         f"{DISTILL}.policy_loss_mode", ("vanilla",), "treadle distill has one policy gradient", rules.distills

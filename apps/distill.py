@@ -6,6 +6,7 @@ from typing import Any
 
 from treadle import trainer
 from treadle.protocol import DataProto, Metrics
+from treadle.trainer.calling import as_function
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +63,9 @@ async def train(config: Config) -> None:
                 if objective.part_outputs:
                     part.update(await actor.infer(part, objective.part_outputs))
                 run.log(await actor.update(objective.with_loss_weights(part), loss))
+
+
+run = as_function(Config, train)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

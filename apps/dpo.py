@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from treadle import trainer
 from treadle.protocol import DataProto, Metrics
+from treadle.trainer.calling import as_function
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +66,9 @@ async def train(config: Config | OnlineConfig) -> None:
             size, epochs = config.actor.minibatch, config.actor.epochs if len(batch) else 0
             for part in batch.minibatches(size, epochs, seed=run.seed, together="groups"):
                 run.log(await actor.update(trainer.with_unit_weights(part, loss), loss))
+
+
+run = as_function(Config, train)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

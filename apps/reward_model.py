@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from treadle import trainer
 from treadle.protocol import DataProto, Metrics
+from treadle.trainer.calling import as_function
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,9 @@ async def train(config: Config) -> None:
 
         async for batch in run.batches(model, trainer.Measure(held_out, "accuracy", rises=True, by_row=True)):
             run.log(await model.update(trainer.with_unit_weights(batch, loss), loss))
+
+
+run = as_function(Config, train)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

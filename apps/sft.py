@@ -8,6 +8,7 @@ from torch import Tensor
 
 from treadle import trainer
 from treadle.protocol import DataProto, Loss
+from treadle.trainer.calling import as_function
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,9 @@ async def train(config: Config) -> None:
         held_out = trainer.Measure(lambda batch: actor.evaluate(with_weights(batch), LOSS))
         async for batch in run.batches(actor, held_out):
             run.log(await actor.update(with_weights(batch), LOSS))
+
+
+run = as_function(Config, train)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

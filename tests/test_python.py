@@ -23,7 +23,6 @@ PAGE = ROOT / "docs/python.md"
 LEAST = {"model": "org/name", "data": "org/rows", "reward": "gsm8k", "rollout.backend": "native"}
 
 
-@pytest.mark.skipif(not PAGE.exists(), reason="the docs are not among this target's files")
 def test_the_page_s_example_runs_as_a_script_with_no_guard(tmp_path):
     (code,) = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
     code = code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_models.folder())

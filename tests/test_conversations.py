@@ -3,6 +3,8 @@
 import importlib.util
 import json
 import re
+import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -36,16 +38,16 @@ def chat(thinks):
 
 
 @pytest.fixture
-def under(app):
+def under(app, tmp_path):
     """Gives a template's tokenizer, which has a token for each byte and for two line ends, and its rows."""
 
-    def under(name, end):
+    def under(name, end, *overrides, stops=()):
         template = (TEMPLATES / f"{name}.jinja").read_text()
         alphabet = ["<0>", "<1>", "<2>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"]
         core = Tokenizer(models.BPE({token: id for id, token in enumerate(alphabet)}, [("Ċ", "Ċ")]))
         core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         core.decoder = decoders.ByteLevel()
-        marks = sorted({*re.findall(r"<\|\w+\|>|\[/?[A-Z_]{4,}\]", template)} - {end})
+        marks = sorted({*re.findall(r"<\|\w+\|?>|<\w+\|>|\[/?[A-Z_]{4,}\]", template)} - {end})
         tokenizer = transformers.PreTrainedTokenizerFast(
             tokenizer_object=core,
             bos_token="<s>",
@@ -53,8 +55,13 @@ def under(app):
             extra_special_tokens=marks,
             chat_template=template,
         )
+        tokenizer.add_tokens(["<think>", "</think>"])
+        model = Path(tempfile.mkdtemp(dir=tmp_path))
+        shutil.copy(Path(tiny_models.folder(), "config.json"), model)
+        ends = [tokenizer.convert_tokens_to_ids(token) for token in (end, *stops)]
+        transformers.GenerationConfig(eos_token_id=ends).save_pretrained(model)
         config = load_config(
-            app("sft").Config, None, [f"model.path={tiny_models.folder()}", "data.train=x.jsonl"]
+            app("sft").Config, None, [f"model.path={model}", "data.train=x.jsonl", *overrides]
         )
         return tokenizer, Conversations(config, tokenizer)
 
@@ -111,6 +118,73 @@ def test_reasoning_is_trained_under_a_template_that_opens_it_and_never_shows_it(
     ((before, trained),) = turns(lines)
     assert tokenizer.decode(before).endswith("<think>\n")
     assert tokenizer.decode(trained) == f"Hmm.\n</think>\n\nYes.{tokenizer.eos_token}"
+
+
+def written(tokenizer, conversations, messages, tools=()):
+    """The text of each of the assistant's turns, which all follow the prompt of inference."""
+    trained = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+    found = list(turns(conversations.lines("here", messages, trained, tools=tools)))
+    for index, (before, _) in zip(trained, found, strict=True):
+        options = {"tools": tools or None, "add_generation_prompt": True, "return_dict": False}
+        assert before == tokenizer.apply_chat_template(messages[:index], **options)
+    return [tokenizer.decode(tokens) for _, tokens in found]
+
+
+def test_gpt_oss_reasons_before_a_call_and_before_the_answer_that_follows_it(under):
+    _, call, answer = written(*under("gptoss", "<|return|>", stops=["<|call|>"]), chat(True), TOOLS)
+    analysis = "<|channel|>analysis<|message|>{}<|end|><|start|>assistant"
+    assert call.startswith(analysis.format("I need the tool.") + " to=functions.double")
+    assert call.endswith("<|call|>")
+    assert answer == analysis.format("Now I know.") + "<|channel|>final<|message|>It is 42.<|return|>"
+
+
+def test_a_second_call_that_the_template_drops_is_an_error(under):
+    messages = [{"role": "user", "content": "?"}, {"role": "assistant", "tool_calls": [CALL, CALL]}]
+    with pytest.raises(UserError, match="leaves out tool calls"):
+        written(*under("gptoss", "<|return|>"), messages)
+
+
+def test_glm_closes_its_thought_and_ends_a_turn_by_naming_who_speaks_next(under):
+    glm = under("glm4_7", "<|endoftext|>", stops=["<|user|>", "<|observation|>"])
+    greeting, call, _ = written(*glm, chat(False), TOOLS)
+    assert greeting == "</think>Good day.<|user|>"
+    assert re.fullmatch(r"</think><tool_call>double.*</tool_call><\|observation\|>", call)
+
+
+def test_gemma_calls_a_tool_after_the_empty_thought_of_its_prompt(under):
+    _, call, _ = written(*under("gemma4_v10", "<turn|>", stops=["<|tool_response>"]), chat(False), TOOLS)
+    assert call == "<|tool_call>call:double{a:21}<tool_call|><|tool_response>"
+
+
+def test_the_next_turn_s_header_is_not_trained_if_the_template_always_writes_it(under):
+    assert written(*under("llama3_1_v2", "<|eot_id|>"), chat(False)[:3]) == ["Good day.<|eot_id|>"]
+
+
+REASONED = [
+    {"content": "<think>\nHmm.\n</think>\n\nYes."},
+    *({"content": "Yes.", key: "Hmm."} for key in ("reasoning_content", "reasoning", "thinking")),
+]
+
+
+@pytest.mark.parametrize("reply", REASONED)
+@pytest.mark.parametrize(
+    ("template", "end", "expected"),
+    [
+        ("smollm3", "<|im_end|>", "<think>\nHmm.\n</think>\n\nYes."),  # it reads no field
+        ("qwen3_8", "<|im_end|>", "Hmm.\n</think>\n\nYes."),  # and these read no tags
+        ("mistral_medium_3_5", "</s>", "[THINK]Hmm.[/THINK]Yes."),
+    ],
+)
+def test_reasoning_in_any_form_is_trained_in_the_template_s_own(under, template, end, expected, reply):
+    messages = [{"role": "user", "content": "?"}, {"role": "assistant", **reply}]
+    assert written(*under(template, end), messages) == [expected + end]
+
+
+@pytest.mark.parametrize("reply", REASONED[:2])
+def test_reasoning_after_a_prompt_that_rules_it_out_is_an_error(under, reply):
+    _, conversations = under("qwen3", "<|im_end|>", "data.chat_template_kwargs.enable_thinking=false")
+    with pytest.raises(UserError, match="Switch thinking on"):
+        conversations.lines("here", [{"role": "user", "content": "?"}, {"role": "assistant", **reply}], [1])
 
 
 def test_a_reply_whose_first_token_would_merge_with_the_prompt_leaves_the_prompt_as_it_is(under):

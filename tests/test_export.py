@@ -22,7 +22,7 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from safetensors.torch import load_file, save_file
 
-from treadle.engines import Engine, ModelOptions, TrainOptions, stored
+from treadle.engines import Engine, ModelOptions, TrainOptions, models, stored
 from treadle.engines.conversion import convert_checkpoint
 from treadle.protocol import UserError
 from treadle.trainer import load_config
@@ -98,6 +98,7 @@ def test_the_export_is_the_run_s_own_model(train, family, keys):
     ("name", "family", "keys"),
     [
         ("sft", "llama", ["data.answer_key=chosen"]),
+        ("sft", "llama", ["data.answer_key=chosen", *LORA]),
         ("dpo", "qwen3_moe", MERGED),
         ("reward_model", "llama", [HALF]),
         ("reward_model", "qwen2", [*LORA, HALF]),
@@ -119,6 +120,19 @@ def test_so_it_is_for_the_apps_that_train_on_examples(app, task, name, family, k
     assert_same(export(), "run/model")
     if name != "reward_model":
         assert tiny_models.END_OF_TURN in transformers.GenerationConfig.from_pretrained("out").eos_token_id
+    if Path("out/adapter_config.json").exists():  # a sampler loads it so
+        adapted = models.load_model(ModelOptions(path="base", lora_adapter="out"), torch.device("cpu"))
+        assert tiny_models.END_OF_TURN in adapted.generation_config.eos_token_id
+
+
+def test_so_it_is_for_a_student_whose_precision_was_chosen_for_it(run_app, task):
+    """What was frozen is rounded as it was in the run."""
+    run_app("distill", *task, f"teacher.path={tiny_models.folder()}", "run.steps=1", *MERGED, HALF)
+    file = Path("run/checkpoints/step_000001/state.json")
+    state = json.loads(file.read_text())
+    state["config"]["model"]["dtype"] = "auto"
+    file.write_text(json.dumps(state))
+    assert_same(export(), "run/model")
 
 
 def test_an_adapter_is_merged_on_request_and_its_moved_origins_are_named(train):

@@ -213,6 +213,26 @@ def test_spin_needs_no_reward_and_prefers_the_answer_as_a_pair_in_the_data_would
 
 
 @pytest.mark.parametrize(
+    ("answer", "message"),
+    [("y" * 300, "over the model's context"), (" ", "text of a response"), (["y"], "text of a response")],
+)
+def test_spin_names_an_answer_that_cannot_be_a_response_before_it_starts(run_app, task, answer, message):
+    with Path("train.jsonl").open("a") as file:
+        file.write(json.dumps({"prompt": "x", "answer": answer}))
+    with pytest.raises(UserError, match=f"train.jsonl, row 11: .*{message}"):
+        run_app("dpo", *task, "reward.function=null", "preference.chosen=answer")
+    assert not Path("run").exists()
+
+
+def test_spin_ends_the_answer_to_a_message_as_the_template_does_also_with_raw_text(run_app, task):
+    Path("train.jsonl").write_text(json.dumps({"prompt": [{"role": "user", "content": "x"}], "answer": "y"}))
+    options = [*task, "reward.function=null", "preference.chosen=answer", "run.prompts_per_step=1"]
+    for raw in (False, True):
+        run_app("dpo", *options, "run.steps=1", f"data.raw_text={raw}", f"run.dir=raw_{raw}")
+    assert weights("raw_True") == weights("raw_False")
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         (["rollout.n=1"], "rollout.n"),

@@ -224,6 +224,15 @@ class TestTwoNodes:
                 [x[name] for x in alone], rel=1e-2, abs=1e-6
             )
 
+    def test_two_ranks_learn_from_pairs_as_one_process_does(self, fit, on_ray):
+        """The last step has one pair, so a rank has none."""
+        rows = [{"prompt": "?" * size, "chosen": "a" * size, "rejected": "bc"} for size in range(1, 5)]
+        options = ["run.prompts_per_step=3", "actor.lr=1e-3"]
+        found = fit("dpo", rows, *options, *on_ray, "cluster.workers=2")
+        alone = fit("dpo", rows, *options, "run.dir=alone")
+        for name in ("actor/loss", "actor/grad_norm", "val-core/val/loss"):
+            assert [line.get(name) for line in found] == pytest.approx([x.get(name) for x in alone], rel=1e-3)
+
     @pytest.fixture
     def roles(self, monkeypatch):
         """The role of each worker that is started."""

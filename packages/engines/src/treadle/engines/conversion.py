@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 import safetensors
 import torch
-import transformers
 from torch import Tensor, nn
 
 from treadle.engines import export, models
@@ -53,12 +52,12 @@ def convert_checkpoint(
         untied = adapter.on_tied_head if adapter else bool(saved.shapes.keys() & _later_names(model))
         plain = models.empty_model(options, untied=untied, classifier=classifier)
         if not classifier:
-            plain.generation_config = _generation_config(options.path)
+            plain.generation_config = models.generation_config(options)
         later = _later_names(plain)
         names = [name for name in plain.state_dict() if name not in later]
         with tempfile.TemporaryDirectory(dir=path) as scratch:
             frozen = {name for name in names if name not in saved.shapes}
-            # An engine holds what is frozen in the precision of compute, which under auto is not known.
+            # An engine holds what is frozen in the precision of compute.
             held = torch.bfloat16 if options.dtype == "bfloat16" else torch.float32
             base = (
                 BaseWeights(options, held, frozen, Path(scratch), tick, classifier=classifier)
@@ -97,15 +96,6 @@ def _check_fit(
         raise UserError(
             f"model.path: {checkpoint} was not trained from {options.path}: {odd[0]} does not fit."
         )
-
-
-def _generation_config(path: str) -> transformers.GenerationConfig:
-    """As `from_pretrained` finds it."""
-    read = transformers.GenerationConfig.from_pretrained
-    try:
-        return read(path)
-    except OSError:
-        return read(path, config_file_name="config.json", _from_model_config=True)
 
 
 def _later_names(model: PreTrainedModel) -> set[str]:

@@ -100,6 +100,7 @@ class Checkpoints:
         self.shelf = Shelf(options.checkpoints or options.dir / "checkpoints")
         plain = as_plain(config)
         self._identity = {"command": config.command, "config": plain, "prompts": prompts.fingerprint()}
+        self.dtype = "auto"  # of compute, once it is known; an export rounds what was frozen to it
         self.trained: dict[str, EngineHandle] = {}
         self._parts: dict[str, Stateful] = {}
         self._writing: asyncio.Task[None] | None = None
@@ -186,6 +187,7 @@ class Checkpoints:
             return
         parts = {name: part.state() for name, part in self._parts.items()}
         state = {"format": FORMAT, "step": step, "best": self._best, "parts": parts, **self._identity}
+        state["dtype"] = self.dtype
         with self._saving(step):
             draft = await asyncio.to_thread(self.shelf.begin, step)
             for role, engine in self.trained.items():

@@ -147,13 +147,10 @@ class Episodes:
 
     def _given_answer(self, group: int, prompt: Prompt, images: Sequence[Image]) -> Episode:
         """The data's answer, as if the model had written it."""
-        answer = str(prompt.ground_truth)
-        chat = [*prompt.messages, {"role": "assistant", "content": answer}]
-        (line,) = self._conversations.lines(prompt.place, chat, [len(chat) - 1], raw=len(chat) == 2)
-        reply, row = line.tokens[line.trained].tolist(), Transcript(images=images)
+        reply, row = self._conversations.answer(prompt), Transcript(images=images)
         row.observe([*prompt.tokens.tolist(), *reply])
         row.sampled[-len(reply) :] = [True] * len(reply)
-        return Episode(group, prompt, [row], answer, {"score": math.inf}, None)
+        return Episode(group, prompt, [row], str(prompt.ground_truth), {"score": math.inf}, None)
 
     @functools.cached_property
     def _conversations(self) -> Conversations:

@@ -85,7 +85,8 @@ def _export(options: ExportOptions, tick: Callable[[], None]) -> str:
     saved, to = checkpoint.state["config"], options.to.resolve()
     role = "reward_model" if checkpoint.has("reward_model") else "actor"
     config = _run_config(saved, options, classifier=role == "reward_model")
-    model, classifier = config.model, config.classifies
+    model = replace(config.model, dtype=checkpoint.state.get("dtype", config.model.dtype))
+    classifier = config.classifies
     for key, source in (("model.path", model.path), ("model.lora_adapter", model.lora_adapter)):
         if source and Path(source).resolve() == to:
             raise UserError(f"export.to: {to} is the run's {key}. Name another folder.")

@@ -8,12 +8,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from treadle.protocol import DataProto, Sampling
+from treadle.engines import models
+from treadle.protocol import DataProto, Sampling, UserError
 from treadle.trainer.batching import Group, join_groups
 from treadle.trainer.checkpoints import Checkpoints
 from treadle.trainer.cluster import Cluster, Samplers
 from treadle.trainer.config import Config, Needs
-from treadle.trainer.data import Prompt, read_inputs, read_tokenizer
+from treadle.trainer.data import Conversations, Prompt, read_inputs, read_tokenizer
 from treadle.trainer.episodes import Episodes
 from treadle.trainer.feed import Feed, Measure
 from treadle.trainer.metrics import training_metrics, validation_metrics
@@ -56,6 +57,19 @@ class Rollouts(Feed):
             bulk=(*needs.bulk, "routes", "images"),
         )
         await player.check(self.inputs)
+        if needs.answers:
+            self._check_answers()
+
+    def _check_answers(self) -> None:
+        """They are trained on as responses, and no limit on sampling bounds them."""
+        conversations = Conversations(self._config, self.inputs.tokenizer)
+        context = models.context_length(models.load_config(self._config.model)) or math.inf
+        for prompt in self.inputs.train.prompts:
+            if (size := len(prompt.tokens) + len(conversations.answer(prompt))) > context:
+                raise UserError(
+                    f"{prompt.place}: the prompt and its answer have {size:,} tokens, over the model's "
+                    f"context ({context:,}). Shorten the row, or remove it."
+                )
 
     async def place(self, cluster: Cluster) -> None:
         self._samplers = Samplers(self._config, cluster, self._record.display.warn)

@@ -167,7 +167,8 @@ class Run:
         ranks = self._cluster.ranks["actor"].workers
         device, dtype = await ranks[0].describe()
         devices = f"{len(ranks)} ranks of {device.type}" if len(ranks) > 1 else device
-        where = f"{devices} in {str(dtype).removeprefix('torch.')}"
+        self._checkpoints.dtype = str(dtype).removeprefix("torch.")
+        where = f"{devices} in {self._checkpoints.dtype}"
         say(f"Training {self._config.model.path} on {where}, for {total} steps.")
         await self._feed.publish(self.step)
         self._record.metrics.take()

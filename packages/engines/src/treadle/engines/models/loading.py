@@ -102,6 +102,17 @@ def load_tokenizer(options: ModelOptions) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
+def generation_config(options: ModelOptions) -> transformers.GenerationConfig:
+    """The adapter's, if it has learnt to stop elsewhere, or else the one that `from_pretrained` finds."""
+    read = transformers.GenerationConfig.from_pretrained
+    if options.lora_adapter and Path(options.lora_adapter, "generation_config.json").exists():
+        return read(options.lora_adapter)
+    try:
+        return read(options.path)
+    except OSError:  # not every model has one
+        return read(options.path, config_file_name="config.json", _from_model_config=True)
+
+
 def with_score_head(options: ModelOptions) -> ModelOptions:
     """The options of a classifier that is to train. It reads no weights, and refuses a family that has none.
 
@@ -151,6 +162,8 @@ def read_model(options: ModelOptions, dtype: torch.dtype, *, classifier: bool = 
         )
     for module in tower_of(model) if options.freeze_vision else ():
         module.requires_grad_(False)
+    if options.lora_adapter and not classifier:
+        model.generation_config = generation_config(options)
     return model
 
 

@@ -3,24 +3,31 @@
 import contextlib
 import functools
 import json
+import re
 import types
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
-import transformers
 
 from treadle.engines import models
 from treadle.protocol import UserError
 from treadle.trainer.config import RunConfig
 from treadle.trainer.data.pictures import as_parts
+from treadle.trainer.data.prompts import Prompt
 from treadle.trainer.data.rows import Message, encodable
 
 _QUESTION = {"role": "user", "content": "?"}
 _MARK = "TreadleReply"
 _STAND_IN = {"role": "assistant", "content": _MARK}
+_THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")  # each template reads one or another
+_THOUGHT = re.compile(r"\s*(?:<think>)?((?:(?!<think>).)*?)</think>\n*(.*)", re.DOTALL)
+_REASONING = "the assistant's reasoning"
+_SWITCH_ON = "Switch thinking on in data.chat_template_kwargs, as with enable_thinking: true, or set"
+_IN_TEXT = "Write it in the text between <think> and </think>, or set"
 
 
 class Line(NamedTuple):
@@ -38,13 +45,15 @@ class Conversations:
         self._tokenizer = tokenizer
         self._variables = config.data.chat_template_kwargs
         self._raw = config.data.raw_text or not tokenizer.chat_template
-        declared = types.SimpleNamespace(config=models.load_config(config.model))
-        with contextlib.suppress(OSError):  # not every model has one
-            declared.generation_config = transformers.GenerationConfig.from_pretrained(config.model.path)
+        self._generation = models.generation_config(config.model)
+        declared = types.SimpleNamespace(
+            config=models.load_config(config.model), generation_config=self._generation
+        )
         self._stops = models.stop_ids(declared, tokenizer)
         self._sees = models.takes_images(declared.config)
         self._placeholder = declared.config.image_token_id if self._sees else None
         self._special = {id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._special |= self._stops
         self._is_space = functools.cache(lambda id: not tokenizer.decode([id]).strip())
 
     def lines(
@@ -67,8 +76,10 @@ class Conversations:
         lines: list[tuple[list[int], list[bool], int]] = []
         if 0 in trained:
             raise UserError(f"{place}: nothing comes before the assistant's first turn.")
+        if not (raw := raw and self._raw):
+            messages = [self._as_read(each) if each["role"] == "assistant" else each for each in messages]
         for index in trained:
-            if raw and self._raw:
+            if raw:
                 prompt, reply = self._plain(messages[0]["content"], messages[1]["content"])
             else:
                 prompt, reply = self._turn(place, messages[: index + 1], tools, shows=bool(expand))
@@ -79,16 +90,53 @@ class Conversations:
             lines.append((prompt + reply, mask, images))
         return [Line(np.array(tokens, np.int32), np.array(mask), images) for tokens, mask, images in lines]
 
+    def answer(self, prompt: Prompt) -> list[int]:
+        """The tokens of the data's answer, as the model would write it."""
+        if not isinstance(answer := prompt.ground_truth, str | int | float) or not str(answer).strip():
+            raise UserError(
+                f"{prompt.place}: the answer (data.answer_key) must be the text of a response, "
+                f"not {answer!r:.60}."
+            )
+        chat = [*prompt.messages, {"role": "assistant", "content": encodable(prompt.place, str(answer))}]
+        (line,) = self.lines(prompt.place, chat, [len(chat) - 1], raw=prompt.is_text)
+        return line.tokens[line.trained].tolist()
+
     def declare_end(self, model: Path) -> None:
         """A base model that has learnt a chat template must also stop where the template ends a turn."""
-        file = model / "generation_config.json"
-        if self._raw or not file.exists():
+        if self._raw or not self._closing:
             return
-        _, reply = self._turn("data", [_QUESTION, _STAND_IN], ())
-        settings = json.loads(file.read_text())
+        file, end = model / "generation_config.json", self._ended(self._closing, "user")[-1]
+        # An adapter has no such file, and gets one only if its base's will not do.
+        settings = json.loads(file.read_text() if file.exists() else self._generation.to_json_string())
         known = settings.get("eos_token_id")
-        if reply[-1] not in (known := [known] if isinstance(known, int) else known or []):
-            file.write_text(json.dumps(settings | {"eos_token_id": [*known, reply[-1]]}, indent=2) + "\n")
+        if end not in (known := [known] if isinstance(known, int) else known or []):
+            file.write_text(json.dumps(settings | {"eos_token_id": [*known, end]}, indent=2) + "\n")
+
+    def _as_read(self, message: Message) -> Message:
+        """With its reasoning where the template looks for it: in a field, or between tags in the text."""
+        thought, content = _thought(message), message.get("content") or ""
+        if self._reads_thoughts and not thought and (found := _THOUGHT.fullmatch(content)):
+            thought, message = found[1].strip(), {**message, "content": found[2]}
+        elif thought and not self._reads_thoughts and "</think>" in str(self._tokenizer.chat_template):
+            inline = f"<think>\n{thought.strip()}\n</think>\n\n{content}"
+            return _without_thought(message) | {"content": inline}
+        return {**message, **dict.fromkeys(_THOUGHT_KEYS, thought)} if thought else message
+
+    @functools.cached_property
+    def _reads_thoughts(self) -> bool:
+        return _MARK in self._shown({**_STAND_IN, "content": ".", **dict.fromkeys(_THOUGHT_KEYS, _MARK)})
+
+    @functools.cached_property
+    def _closing(self) -> list[int]:
+        """What the template puts after the text of a last turn, with that text's last token."""
+        _, mark, end = self._shown(_STAND_IN).rpartition(_MARK)
+        return self._tokens(mark + end)[-1 - len(self._tokens(end)) :] if mark else []
+
+    def _shown(self, *messages: Message) -> str:
+        """A question and these messages, or nothing if the template refuses such a chat."""
+        with contextlib.suppress(UserError):
+            return self._render("", [_QUESTION, *messages], tools=(), shows=False)
+        return ""
 
     def _plain(self, prompt: str, answer: str) -> tuple[list[int], list[int]]:
         tokens, reply = self._encode(prompt, answer)
@@ -106,25 +154,38 @@ class Conversations:
         if any(str(tool.get("function", tool).get("name")) not in prompt for tool in tools):
             raise _left_out(place, "tools")
         content, calls = message.get("content") or "", message.get("tool_calls") or ()
+        thought, opened = _thought(message), prompt.rstrip().endswith("<think>")
+        inline = _THOUGHT.fullmatch(content)
+        if (thought or (inline and inline[1].strip())) and prompt.rstrip().endswith("</think>"):
+            raise _left_out(place, _REASONING, _SWITCH_ON)
         reply = whole[len(prompt) :] if whole.startswith(prompt) else ""
+        if not reply and (bare := list(map(_without_thought, history))) != history:
+            # Some templates keep an earlier thought until a reply follows it.
+            start, longer = render(bare, prompting=True), render([*bare, message])
+            reply = longer[len(start) :] if longer.startswith(start) else ""
         if not reply:  # the template lays out the history anew once a reply follows it
             start = render([*history, _STAND_IN]).rpartition(_MARK)[0].rstrip()
-            if whole.startswith(start) and self._tokens(start)[-1:] == self._tokens(prompt)[-1:]:
-                reply = whole[len(start) :]
-        thought = message.get("reasoning_content") or message.get("thinking") or ""
+            rest = whole[len(start) :] if start and whole.startswith(start) else ""
+            if opened and start.endswith("</think>"):
+                reply = rest and f"</think>{rest}"
+            elif self._tokens(start)[-1:] == self._tokens(prompt)[-1:]:
+                reply = rest
+            elif calls and not thought and not opened and prompt.startswith(start):
+                reply = rest.lstrip()  # only the prompt has an empty thought
         # Templates lay out the space around a thought in their own way.
         pieces = [thought, *content.replace("<think>", "</think>").split("</think>")]
         if not reply or not all(piece.strip() in reply for piece in pieces):
-            if calls or (thought and not prompt.rstrip().endswith("<think>")):
-                raise _left_out(place, "the assistant's reasoning" if thought else "the assistant's turn")
+            if thought and not opened:
+                raise _left_out(place, _REASONING, _SWITCH_ON if self._reads_thoughts else _IN_TEXT)
             _, marked, end = render([*history, _STAND_IN]).rpartition(_MARK)
-            if not marked:
+            if calls or not marked:
                 raise _left_out(place, "the assistant's turn")
             reply = _spelled(prompt, thought, content) + end
-        if any(str(call.get("function", call).get("name")) not in reply for call in calls):
+        names = Counter(str(call.get("function", call).get("name")) for call in calls)
+        if any(reply.count(name) < count for name, count in names.items()):
             raise _left_out(place, "tool calls")
         tokens, written = self._encode(prompt, reply)
-        return tokens, self._ended(written)
+        return tokens, self._ended(written, "tool" if calls else "user")
 
     def _render(
         self,
@@ -157,16 +218,38 @@ class Conversations:
     def _tokens(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    def _ended(self, reply: list[int]) -> list[int]:
-        """Up to the token at which generation stops. What follows is the template's."""
+    def _ended(self, reply: list[int], speaker: str | None = None) -> list[int]:
+        """Up to the token at which generation stops. What follows is the template's.
+
+        Args:
+            speaker: the role that comes next, if the template wrote the reply.
+        """
+        closing = self._closing[1:] if speaker else []
+        stop = next((at for at, token in enumerate(closing) if token in self._stops), len(closing))
+        if (beyond := len(closing) - stop - 1) > 0 and reply[-beyond - 1 :] == closing[stop:]:
+            reply = reply[:-beyond]  # some templates open the next turn unasked
         start = len(reply)
         while start and (reply[start - 1] in self._special or self._is_space(reply[start - 1])):
             start -= 1
         marks = [at for at in range(start, len(reply)) if reply[at] in self._special]
         if ends := [at for at in marks if reply[at] in self._stops] or marks[-1:]:
             return reply[: ends[0] + 1]
+        if speaker:  # GLM ends a turn by naming who speaks next
+            after = self._shown(_STAND_IN, {"role": speaker, "content": "?"}).rpartition(_MARK)[2]
+            if self._stops.intersection(first := self._tokens(after)[:1]):
+                return reply + first
         end = self._tokenizer.eos_token_id if self._tokenizer.eos_token else min(self._stops, default=None)
         return reply if end is None else [*reply, end]
+
+
+def _thought(message: Message) -> str:
+    return next((text for key in _THOUGHT_KEYS if isinstance(text := message.get(key), str) and text), "")
+
+
+def _without_thought(message: Message) -> Message:
+    """To gpt-oss, the text before a call is a thought too."""
+    plain = {key: value for key, value in message.items() if key not in _THOUGHT_KEYS}
+    return plain | {"content": ""} if message.get("tool_calls") else plain
 
 
 def _spelled(prompt: str, thought: str, content: str) -> str:
@@ -178,7 +261,7 @@ def _spelled(prompt: str, thought: str, content: str) -> str:
     return f"{thought.strip()}\n</think>\n\n{content}"
 
 
-def _left_out(place: str, what: str) -> UserError:
+def _left_out(place: str, what: str, advice: str = "Set") -> UserError:
     return UserError(
-        f"{place}: the chat template leaves out {what}. Set data.chat_template to one that does not."
+        f"{place}: the chat template leaves out {what}. {advice} data.chat_template to one that does not."
     )

@@ -390,3 +390,5 @@ def test_schedules_equal_transformers_after_warm_up():
         ]
         assert ours == pytest.approx([0.5, 1, 1.5, 2] + [2 * theirs(step) for step in range(4, 20)])
     assert TrainOptions(lr=2.0, schedule="linear", min_lr_ratio=0.5).lr_at(6, 10) == 1.5
+    by_share = TrainOptions(lr=2.0, schedule="linear", warmup_ratio=0.25)
+    assert [by_share.lr_at(step, 10) for step in range(1, 5)] == [1, 2, 2, 1.75]

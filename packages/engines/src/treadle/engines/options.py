@@ -94,6 +94,7 @@ class TrainOptions(EngineOptions):
         "constant", "How the rate falls after warm-up."
     )
     warmup_steps: int = option(0, "The steps over which the rate rises to its peak.", ge=0)
+    warmup_ratio: float = option(0.0, "The same as a share of the run's steps, rounded down.", ge=0, le=1)
     min_lr_ratio: float = option(0.0, "The share of the peak towards which the rate falls.", ge=0, le=1)
     betas: tuple[float, float] = option((0.9, 0.999), "AdamW's decay rates.")
     weight_decay: float = option(0.0, "AdamW's weight decay.", ge=0)
@@ -111,14 +112,17 @@ class TrainOptions(EngineOptions):
     def __post_init__(self) -> None:
         if not all(0 <= beta < 1 for beta in self.betas):
             raise ValueError("betas must be at least 0 and less than 1")
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("set warmup_steps or warmup_ratio, and not both")
         if self.min_lr_ratio and self.schedule == "constant":
             raise ValueError("min_lr_ratio has no effect with a constant schedule")
 
     def lr_at(self, step: int, steps: int) -> float:
         """The rate in step 1 to `steps`. No step is wasted on a rate of zero."""
-        if step <= self.warmup_steps:
-            return self.lr * step / self.warmup_steps
-        done = (step - 1 - self.warmup_steps) / (steps - self.warmup_steps)
+        warmup = self.warmup_steps or int(self.warmup_ratio * steps)
+        if step <= warmup:
+            return self.lr * step / warmup
+        done = (step - 1 - warmup) / (steps - warmup)
         left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[
             self.schedule
         ]

@@ -132,7 +132,7 @@ TRANSLATED = {
     f"{A}.optim.warmup_style=cosine {A}.optim.lr_warmup_steps_ratio=0.1 trainer.total_training_steps=55 "
     f"{A}.optim.min_lr_ratio=.2 {A}.grad_clip=3 critic.optim.lr=2e-5 trainer.critic_warmup=5": {
         "actor.schedule": "cosine",
-        "actor.warmup_steps": 5,
+        "actor.warmup_ratio": 0.1,
         "actor.min_lr_ratio": 0.2,
         "actor.grad_clip": 3,
         "critic.lr": 2e-5,
@@ -151,6 +151,15 @@ TRANSLATED = {
         "distill.tail": "drop",
         "distill.coef": 0.5,
         "reward.function": "auto",
+    },
+    f"{A}.optim.lr_warmup_steps=3 {A}.optim.lr_warmup_steps_ratio=.1 critic.optim.lr_warmup_steps_ratio=.2": {
+        "actor.warmup_steps": 3,
+        "actor.warmup_ratio": 0,
+        "critic.warmup_ratio": 0.2,
+    },
+    f"model_engine=mindspeed {A}.mindspeed.llm_kwargs={{spec:[a,b],seq_length:9,moe_aux_loss_coeff:0.1}}": {
+        "actor.backend": "megatron",
+        "actor.router_aux_coef": 0.1,
     },
     "model_engine=veomni": {"actor.backend": "fsdp", "actor.schedule": "cosine"},
     f"-cn ppo_megatron_trainer trainer.nnodes=2 {A}.megatron.tensor_model_parallel_size=4 {A}.use_kl_loss=1 "
@@ -244,6 +253,12 @@ def test_each_key_that_is_not_needed_is_listed_as_it_was_typed(command):
     }
 
 
+def test_terms_that_are_added_up_otherwise_than_in_verl_get_a_note(command):
+    line = f"{GRPO} {A}.policy_loss.loss_mode=geo_mean"
+    assert "not by token-mean" in command(f"{line} {A}.use_kl_loss=True")[1]
+    assert "not by token-mean" not in command(line)[1]
+
+
 def test_all_refused_keys_are_named_at_once(command):
     refused = [
         f"+{A}.optim.lr_warmup_step=3",
@@ -251,7 +266,6 @@ def test_all_refused_keys_are_named_at_once(command):
         f"+{A}.megatron.override_transformer_config.fp8=e4m3",
         "+critic.megatron.novel=1",
         f"{A}.optim.optimizer=muon",
-        f"{A}.optim.lr_warmup_steps_ratio=0.1",
         f"{A}.use_kl_loss=yes",
         f"{A}.ppo_epochs=two",
         f"{A}.router_replay.mode=R2",

@@ -42,6 +42,10 @@ def positive(value: Any, _: Settings) -> Any:
     return value if value > 0 else None
 
 
+def at_least_zero(value: Any, _: Settings) -> Any:
+    return max(value, 0)
+
+
 def listed(value: Any, _: Settings) -> Any:
     return value if isinstance(value, list) else [value]
 
@@ -210,8 +214,12 @@ def loss(name: str, v: Settings) -> str:
 
 
 def aggregation(mode: str, v: Settings) -> str:
-    """verl's SAPO and GMPO do not read the key."""
-    if v.ours("algorithm.loss") in ("sapo", "geo_mean"):
+    """With verl's SAPO and GMPO, only the other terms of the loss read the key."""
+    if (name := v.ours("algorithm.loss")) in ("sapo", "geo_mean"):
+        if mode != "seq-mean-token-mean" and (
+            v.ours("algorithm.kl_coef") or v.peek(f"{ACTOR}.entropy_coeff")
+        ):
+            v.notes.append(f"The KL and entropy terms are added up like {name}'s own, and not by {mode}.")
         return "seq-mean-token-mean"
     if v[f"{ACTOR}.use_token_level_loss"] is False:
         return "seq-mean-token-mean"
@@ -314,17 +322,6 @@ def schedule(role: str) -> Rule:
     return rule
 
 
-def warm_up(role: str) -> Rule:
-    def rule(steps: int, v: Settings) -> int:
-        if steps > 0 or not (share := v[key := f"{role}.optim.lr_warmup_steps_ratio"]):
-            return max(steps, 0)
-        if not v.ours("run.steps"):
-            raise Refused("this needs trainer.total_training_steps. Or set lr_warmup_steps", key)
-        return int(share * v.ours("run.steps"))
-
-    return rule
-
-
 def lowest_rate(role: str) -> Rule:
     return lambda share, v: share or v[f"{role}.optim.min_lr"] / (v[f"{role}.optim.lr"] or 1)
 
@@ -358,6 +355,11 @@ def teachers(_: bool, v: Settings) -> dict[str, str]:
         v.translated["teacher.path"] = v[keys[0]]
         return {}
     return {v[key.removesuffix("model_path") + "key"]: v[key] for key in keys}
+
+
+def teacher_tail(_: str, v: Settings) -> str:
+    v.notes.append("A token whose sum over the top k is below zero is trained on, where verl leaves it out.")
+    return "drop"
 
 
 def teacher_estimator(name: str, v: Settings) -> str:

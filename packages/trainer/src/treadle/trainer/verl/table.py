@@ -28,6 +28,7 @@ from treadle.trainer.verl.settings import Settings
 SPELLINGS = {
     r"\.(model\.)?(fsdp_config|fsdp|megatron|veomni|torchtitan|automodel|mindspeed)\.": ".engine.",
     r"\.(engine\.turbo_config\.distributed\.|engine\.)?ulysses(_sequence)?_parallel_size$": ".engine.ulysses",
+    r"\.engine\.(llm|mcore)_kwargs\.": ".engine.override_transformer_config.",
     r"\.engine\.router_replay\.": ".router_replay.",
     r"\.override_config\.model_config\.": ".override_config.",
     r"\.grad_clip$": ".optim.clip_grad",
@@ -139,8 +140,19 @@ def optimizer(role: str, ours: str, lr: float, exists: Callable[[Settings], Any]
         Use(f"{optim}.betas", [0.9, 0.999], f"{ours}.betas", when=exists),
         Use(f"{optim}.weight_decay", 0.01, f"{ours}.weight_decay", when=exists),
         Use(f"{optim}.clip_grad", 1.0, f"{ours}.grad_clip", rules.positive, exists),
-        Use(f"{optim}.lr_warmup_steps", -1, f"{ours}.warmup_steps", rules.warm_up(role), exists),
-        Part(f"{optim}.lr_warmup_steps_ratio", 0.0, f"{ours}.warmup_steps"),
+        Use(
+            f"{optim}.lr_warmup_steps",
+            -1,
+            f"{ours}.warmup_steps",
+            rules.at_least_zero,
+            lambda v: exists(v) and not v.ours(f"{ours}.warmup_ratio"),
+        ),
+        Use(
+            f"{optim}.lr_warmup_steps_ratio",
+            0.0,
+            f"{ours}.warmup_ratio",
+            when=lambda v: exists(v) and not v.ours(f"{ours}.warmup_steps"),
+        ),
         Use(f"{optim}.lr_scheduler_type", None, f"{ours}.schedule", rules.schedule(role), exists),
         Part(f"{optim}.lr_decay_steps", None, f"{ours}.schedule"),
         Use(f"{optim}.min_lr_ratio", 0.0, f"{ours}.min_lr_ratio", rules.lowest_rate(role), decays),
@@ -185,7 +197,7 @@ _ROWS: list[Row] = [
     Use("trainer.total_training_steps", None, "run.steps"),
     Use("trainer.default_local_dir", "", "run.dir", rules.run_folder),
     Part("trainer.resume_mode", "auto", "run.dir"),
-    Use("trainer.save_freq", -1, "run.save_every", lambda steps, _: max(steps, 0)),
+    Use("trainer.save_freq", -1, "run.save_every", rules.at_least_zero),
     Use("trainer.max_actor_ckpt_to_keep", None, "run.keep_checkpoints", lambda count, _: count or 1_000_000),
     Use("trainer.logger", ["console", "wandb"], "tracking.to", rules.trackers),
     Use("trainer.project_name", "verl_examples", "tracking.project", when=is_set("tracking.to")),
@@ -383,7 +395,7 @@ _ROWS: list[Row] = [
         has_tools,
     ),
     # Validation
-    Use("trainer.test_freq", -1, "run.eval_every", lambda steps, _: max(steps, 0)),
+    Use("trainer.test_freq", -1, "run.eval_every", rules.at_least_zero),
     Use(
         f"{ROLLOUT}.val_kwargs.temperature",
         0.0,
@@ -693,6 +705,8 @@ _ROWS: list[Row] = [
         f"{MEGATRON}.{{num_layers_in_*,account_for_*,pipeline_model_parallel_layout}}",
         "the stages have equal layers, unless actor.stage_layers lists them",
     ),
+    Skip(f"{MEGATRON}.{{spec,num_query_groups}}", "the model's own config gives its layers"),
+    Skip(f"{MEGATRON}.{{seq_length,micro_batch_size}}", MEMORY),
     Skip(
         f"{MEGATRON}.{{context_parallel_{{size,algo}},cp_comm_type,sequence_parallel,variable_seq_lengths}}",
         LAYOUT,
@@ -801,7 +815,7 @@ _ROWS: list[Row] = [
     ),
     Part("distillation.n_gpus_per_node", 8, "cluster.reference_workers"),
     Use(f"{DISTILL}.topk", 32, "distill.top_k", when=compares_top_k),
-    Use(f"{DISTILL}.loss_mode", "k3", "distill.tail", lambda *_: "drop", compares_top_k),
+    Use(f"{DISTILL}.loss_mode", "k3", "distill.tail", rules.teacher_tail, compares_top_k),
     Use(f"{DISTILL}.loss_mode", "k3", "distill.estimator", rules.teacher_estimator, rules.distills),
     Part(f"{DISTILL}.use_policy_gradient", False, "distill.estimator"),
     Use(

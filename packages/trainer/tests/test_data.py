@@ -1,9 +1,12 @@
 import copy
 import dataclasses
+import functools
 import hashlib
+import http.server
 import json
 import pickle
 import random
+import threading
 import tracemalloc
 from collections import Counter
 
@@ -370,6 +373,37 @@ def test_exactly_the_overlong_rows_are_dropped_though_few_are_tokenised(read, ki
         kept = [tokens for tokens in whole if len(tokens) <= limit]
         assert [prompt.tokens.tolist() for prompt in inputs.train.prompts] == kept
         assert inputs.longest >= max(map(len, kept)) + 16
+
+
+@pytest.mark.usefixtures("few_samples")
+def test_rows_whose_words_are_overrated_do_not_hide_what_the_template_adds(read):
+    tokenizer = trained_tokenizer("bytes", "{{ 'the ' * 40 }}{{ messages[0].content }}")
+    prompts = ["apples" * 20] * 300 + ["the " * 39 + "the"]
+    first, last = (len(tokenizer.encode("the " * 40 + prompts[at])) for at in (0, -1))
+    assert first < last
+    rows = [{"prompt": prompt, "answer": 1} for prompt in prompts]
+    with pytest.raises(UserError, match=f"row 301: the prompt has {last}"):
+        read(rows, f"data.max_prompt_tokens={last - 1}", tokenizer=tokenizer)
+
+
+@pytest.mark.usefixtures("few_samples")
+def test_a_row_is_named_for_its_file_at_a_url_and_after_the_file_is_gone(read, tmp_path):
+    inputs = read([{"prompt": f"{i:03}", "answer": i} for i in range(300)])
+    assert read(None, f"data.train=file://{tmp_path}/d.jsonl").train[299].data_source == "d"
+    (tmp_path / "d.jsonl").unlink()
+    assert inputs.train[299].data_source == "d"
+
+
+def test_a_web_address_may_have_a_query(read, tmp_path):
+    (tmp_path / "d.jsonl").write_text(JSONL)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            inputs = read(None, f"data.train=http://127.0.0.1:{server.server_port}/d.jsonl?sig=a.b/c")
+        finally:
+            server.shutdown()
+    assert (texts(inputs), inputs.train[0].data_source) == (EXPECTED, "d")
 
 
 @pytest.mark.usefixtures("few_samples")

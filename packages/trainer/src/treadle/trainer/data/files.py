@@ -59,8 +59,13 @@ def _rows(source: str | Rows, split: str) -> Placed:
     return _hub(source, split)
 
 
+def name_in(source: str) -> Path:
+    """Without the query of a web address, which may hold a signature that changes."""
+    return Path(source.partition("?")[0] if source.startswith(("http://", "https://")) else source)
+
+
 def _reader(path: str) -> Callable[[str], Placed] | None:
-    return _READERS.get(Path(path).suffix.lower())
+    return _READERS.get(name_in(path).suffix.lower())
 
 
 def _placed(name: str, rows: Iterable[Any]) -> Placed:

@@ -55,6 +55,7 @@ class _Shape:
 
 class Lengths:
     def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
         self._word = _Words(tokenizer).__getitem__
         self._shapes: dict[str | None, _Shape] = defaultdict(_Shape)
         self._rows = 0
@@ -79,7 +80,9 @@ class Lengths:
 
         sizes = dict(zip(samples, measure(samples), strict=True))
         for index, size in sizes.items():
-            shape, added = shapes[index], max(size - counts[index], 0)
+            # A count may be far too high, which would hide what the template adds.
+            least = min(counts[index], sum(map(self._tokens_in, drafts[index].texts)))
+            shape, added = shapes[index], max(size - least, 0)
             shape.most_added, shape.all_added = max(shape.most_added, added), shape.all_added + added
         bounds = [
             shape.bound(count, len(draft.texts))
@@ -89,3 +92,6 @@ class Lengths:
             near = [index for index, bound in enumerate(bounds) if bound > safe and index not in sizes]
             sizes.update(zip(near, measure(near), strict=True))
         return [sizes.get(index, bound) for index, bound in enumerate(bounds)]
+
+    def _tokens_in(self, text: str) -> int:
+        return len(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))

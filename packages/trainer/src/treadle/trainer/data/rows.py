@@ -1,13 +1,15 @@
 """Finds and checks what a row holds: columns, messages and images."""
 
+import functools
 import math
 import os
 from pathlib import Path
 from typing import Any
 
 from treadle.protocol import UserError
-from treadle.trainer.data.files import Cells
+from treadle.trainer.data.files import Cells, name_in
 from treadle.trainer.data.pictures import MARKER, Source, sources_of
+from treadle.trainer.storage import is_url
 
 Row = dict[str, Any]
 Message = dict[str, Any]
@@ -39,9 +41,12 @@ def missing(place: str, row: Row, column: str, key: str) -> UserError:
 def data_source(row: Row, source: object) -> str:
     if named := lookup(row, "data_source"):
         return str(named)
-    if not isinstance(source, str):
-        return "data"
-    return Path(source).stem if os.path.exists(source) else source  # noqa: PTH110
+    return _name_of(source) if isinstance(source, str) else "data"
+
+
+@functools.cache  # it is asked when a row is drawn, and by then the source may be gone
+def _name_of(source: str) -> str:
+    return name_in(source).stem if is_url(source) or os.path.exists(source) else source  # noqa: PTH110
 
 
 def images_of(place: str, row: Row, source: object, text: Any, *, sees: bool) -> tuple[Source, ...]:

@@ -124,9 +124,17 @@ def test_an_option_that_a_run_does_not_read_is_refused(ppo, task, train, monkeyp
         accepted.append(name)
     # The data is opened by its keys' names, and requests carry copies of the sampling options: see below.
     unseen = {"data.train", "data.val", "rollout.stop", "rollout.top_k", "rollout.top_p"}
-    # These are for a model with images and an async reward, of which a config alone cannot tell.
+    # These are for a model with images and an async reward, of which a config alone cannot tell: see below.
     conditional = {"model.image_options", "reward.concurrency"}
     assert set(accepted) - unseen - conditional == set()
+
+
+@pytest.mark.parametrize(
+    "line", ["model.image_options={size: 8}", "reward.concurrency=2", "reward.batch_size=2"]
+)
+def test_an_option_for_another_kind_of_model_or_reward_is_refused(train, weightless, line):
+    with pytest.raises(UserError, match=f"{line.partition('=')[0]}: this has no effect"):
+        train(weightless, line)
 
 
 def test_options_of_the_optimizer_and_the_sampler_change_the_weights(train):

@@ -118,3 +118,17 @@ def test_none_leaves_a_function_out_of_the_sum_and_a_response_with_only_none_uns
     both, one, neither = score_group(["a", "b", "c"], {}, function=(first, second))
     assert (both, one) == ({"score": 11, "first": 1, "second": 10}, {"score": 10, "second": 10})
     assert isinstance(neither, RewardFailure)
+
+
+def test_a_column_named_ground_truth_stands_in_for_an_answer_that_is_absent():
+    async def run():
+        async with Rewards(RewardOptions(function=lambda ground_truth=0: ground_truth)) as rewards:
+            given = {
+                "data_source": "set",
+                "solution_str": "",
+                "extra_info": {},
+                "columns": {"ground_truth": 3},
+            }
+            return [await rewards.score(**given, ground_truth=answer) for answer in (None, 5)]
+
+    assert asyncio.run(run()) == [{"score": 3}, {"score": 5}]

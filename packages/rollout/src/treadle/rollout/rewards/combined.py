@@ -65,6 +65,7 @@ class Rewards:
             await self._open(function for function in named if function != "auto")
             if self._unused:
                 raise UserError(f"reward.options.{min(self._unused)}: no reward function takes this.")
+            self._refuse_idle_limits()
             self._cleanup = self._cleanup.pop_all()
         return self
 
@@ -105,6 +106,16 @@ class Rewards:
         if not (given := [each for each in named if not isinstance(each[2], Abstained)]):
             raise Abstained("every function returned None")
         return add_up(given)
+
+    def _refuse_idle_limits(self) -> None:
+        """Those that `auto` may open later are plain functions."""
+        signatures = self._signatures.values()
+        for name, kind, applies in (
+            ("concurrency", "an async", any(each.concurrent for each in signatures)),
+            ("batch_size", "a batched", any(each.kind != "single" for each in signatures)),
+        ):
+            if not applies and getattr(self._options, name) != getattr(RewardOptions, name):
+                raise UserError(f"reward.{name}: this has no effect without {kind} function. Leave it out.")
 
     async def _route(self, source: str) -> list[Function]:
         if source not in self._routed:

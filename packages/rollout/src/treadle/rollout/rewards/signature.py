@@ -55,7 +55,8 @@ class Signature:
         for name, entry in self.offered.items():
             given.pop(name, None)
             if name in self.names or (self.takes_any and name not in _COSTLY):
-                given[name] = call[entry]
+                # A row with no answer under data.answer_key may have a column ground_truth.
+                given[name] = call["columns"].get(entry) if call[entry] is None else call[entry]
         return given
 
     def of_many(self, calls: Sequence[Call]) -> dict[str, Any]:

@@ -10,13 +10,18 @@ from typing import Any
 HIDDEN = "(hidden)"
 
 _SHORTEST = 6  # a shorter secret is hidden only where it stands, since ordinary text is full of its like
+_MARKUP = tuple("<[#\\")  # no key starts so, and many a token of a vocabulary does
+_BY_SOURCE = {"routes", "by_source"}  # options whose names are data sources, which mark nothing
 _SERVICES = ("mcp", "url", "urls")  # keys whose value may hold a key with nothing to mark it
 
 _MARKED = (
     r"secrets?|password|passwd|passphrase|credentials?|auth|authorization|cookie|signature|apikey|dsn"
     r"|(?:api|access|secret|private|auth|account|license|subscription)_keys?"
 )
-_OF_VOCABULARY = r"eos|bos|pad|unk|sep|cls|mask|stop|start|end|image|video|think|special|per|max|first|last"
+_OF_VOCABULARY = (
+    r"eos|bos|eo[dit]|pad|unk|sep|cls|mask|stop|start|end|image|video|audio|vision|special|per|max|first|last"
+    r"|think|thinking|reasoning|answer|solution|response|label|yes|no|target"
+)
 
 _URL = re.compile(r"(?<![\w+.-])([a-zA-Z][\w+.-]{0,30}://)([^\s\"<>]+)")
 _BEFORE_VALUE = re.compile(
@@ -29,7 +34,7 @@ _BEFORE_VALUE = re.compile(
 _VALUE = re.compile(r"""'([^'\n]{1,8000})'|"([^"\n]{1,8000})"|([^\s"'&,;]{1,8000})""")
 _ISSUED = re.compile(
     r"\b(?:(?:sk|pk|rk|xox[a-z]|glpat|tvly)-[\w-]{0,99}[A-Za-z0-9]{16}[\w-]*"
-    r"|(?:hf|gh[pousr])_[A-Za-z0-9]{20,}|github_pat_\w{20,}"
+    r"|(?:hf|gh[pousr])_[A-Za-z0-9]{30,}|github_pat_\w{20,}"
     r"|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,})|(?<=\bBearer )[\w.~+/=-]{8,}"
 )
 _HARMLESS = re.compile(r"|true|false|json|jsonl|csv|parquet|sse|\d{1,3}|\d{4}-\d\d-\d\d(-preview)?")
@@ -86,7 +91,7 @@ class Secrets:
             return [self._walk(item, path) for item in value]
         if value in (None, "") or isinstance(value, bool | float):
             return value
-        free = path[2:]  # the names inside a free-form option, which the user chose
+        free = () if _BY_SOURCE & {*path[1:2]} else path[2:]  # the names that the user chose
         if any(_is_secret(name, value) or name.lower().endswith("headers") for name in free):
             self._by_pattern(str(value))  # a message may quote only the key of `Bearer KEY`
             return self._take(str(value))
@@ -146,7 +151,7 @@ def _is_secret(name: str, value: object) -> bool:
     if not isinstance(value, str):
         return False
     if re.search(r"(?:^|_)token$", words):
-        return not re.search(rf"(?:^|_)(?:{_OF_VOCABULARY})_token$", words) and not value.startswith("<")
+        return not re.search(rf"(?:^|_)(?:{_OF_VOCABULARY})_token$", words) and not value.startswith(_MARKUP)
     if re.search(r"(?:^|_)(?:key|pat|pass|sig)$", words):
         return name.isupper() or "-" in name or _is_random(value)
     return False

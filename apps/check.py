@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from treadle import trainer
@@ -26,10 +27,8 @@ def load(name: str) -> Any:
     return module
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    words = list(sys.argv[1:] if argv is None else argv)
-    os.chdir(os.environ.get("BUILD_WORKING_DIRECTORY", "."))  # where the user of `bazel run` stands
-    name = words.pop(0) if words and words[0] in APPS else choose_app(words, lambda app: load(app).Config)
+def rehearsed(name: str) -> SimpleNamespace:
+    """The app, with the check in place of its work."""
 
     async def check(config: Any) -> None:
         """Checks every row, tries the reward and estimates memory. It loads no weights, and writes nothing.
@@ -38,7 +37,18 @@ def main(argv: Sequence[str] | None = None) -> None:
         """
         await rehearse(name, config, getattr(load(name), "train", None))
 
-    trainer.run_command("check [APP]", load(name).Config, check, words)
+    return SimpleNamespace(Config=load(name).Config, train=check)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    words = list(sys.argv[1:] if argv is None else argv)
+    os.chdir(os.environ.get("BUILD_WORKING_DIRECTORY", "."))  # where the user of `bazel run` stands
+    name = words.pop(0) if words and words[0] in APPS else choose_app(words, lambda app: load(app).Config)
+
+    app, distills = rehearsed(name), functools.partial(rehearsed, "distill")
+    trainer.run_command(
+        "check [APP]", app.Config, app.train, words, verl_distills=distills if name == "ppo" else None
+    )
 
 
 if __name__ == "__main__":

@@ -45,6 +45,19 @@ def roles(printed):
     return re.findall(r"^(\w+) +0\.\d\d", printed, re.MULTILINE)
 
 
+def test_it_takes_a_line_of_verl_s(check):
+    line = (
+        "--verl actor_rollout_ref.model.path=bare data.train_files=train.jsonl data.max_response_length=8 "
+        "trainer.n_gpus_per_node=1 trainer.logger=console rollout.backend=native data.train_batch_size=256"
+    )
+    assert roles(check(*line.split(), "reward.function=gsm8k"))[:2] == ["critic", "actor"]
+    teacher = (
+        "distillation.enabled=True distillation.teacher_models.teacher_model.model_path=bare "
+        "distillation.distillation_loss.use_task_rewards=False"
+    )
+    assert "Checking for `treadle distill`" in check(*line.split(), *teacher.split())
+
+
 def test_it_shows_a_prompt_the_lengths_the_answers_scores_and_each_role(check):
     keys = ["reward.function=gsm8k", "data.val=val.jsonl", "algorithm.advantage=gae"]
     printed = check(*check.ppo, *keys, "algorithm.reward_kl_coef=0.1", "data.system_prompt=hi")

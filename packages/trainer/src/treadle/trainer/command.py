@@ -9,7 +9,6 @@ import traceback
 from collections.abc import Callable, Coroutine, Sequence
 from itertools import starmap
 from pathlib import Path
-from types import ModuleType
 from typing import Any, TypeVar
 
 from treadle.protocol import SamplerLost, UserError
@@ -28,11 +27,11 @@ def run_command(
     app: Callable[[C], Coroutine[Any, Any, None]],
     argv: Sequence[str] | None,
     *,
-    verl_distills: Callable[[], ModuleType] | None = None,
+    verl_distills: Callable[[], Any] | None = None,
 ) -> None:
     """Reads the config and runs `app`. A fault of the user's exits with status 2 and no traceback.
 
-    With `verl_distills`, which imports the app for lines that ask for distillation, it takes `--verl`.
+    With `verl_distills`, which gives `Config` and `train` for lines that distil, it takes `--verl`.
     """
     keys = (f"  {key} ({default})\n      {meaning}" for key, default, meaning in describe_keys(schema))
     parser = argparse.ArgumentParser(

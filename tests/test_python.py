@@ -1,6 +1,8 @@
 """An app as one call."""
 
 import asyncio
+import datetime
+import json
 import re
 import signal
 import subprocess
@@ -15,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from treadle.protocol import UserError
-from treadle.trainer import load_config
+from treadle.trainer import Stopped, load_config
 from treadle.trainer.values import config_of
 
 ROOT = Path(__file__).parent.parent
@@ -49,7 +51,7 @@ def test_in_a_running_loop_a_lambda_trains_as_the_same_reward_does_from_a_file(p
         assert [step[name] for step in result.metrics] == [step[name] for step in expected]
 
 
-def test_an_interrupted_cell_lets_go_of_its_run_and_resumes(ppo, task):
+def test_an_interrupted_cell_saves_and_resumes(ppo, task):
     in_cell = threading.Event()
 
     def advantage(scores):
@@ -68,12 +70,33 @@ def test_an_interrupted_cell_lets_go_of_its_run_and_resumes(ppo, task):
     call(1)
     before, loop = signal.signal(signal.SIGINT, signal.default_int_handler), asyncio.new_event_loop()
     try:
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(Stopped, match="SIGINT"):
             loop.run_until_complete(cell())
     finally:
         loop.close()
         signal.signal(signal.SIGINT, before)
-    assert [step["step"] for step in call(3).metrics] == [1, 2, 3]
+    done = len(Path("run/metrics.jsonl").read_text().splitlines())
+    assert 1 < done < 50
+    assert Path(f"run/checkpoints/step_{done:06}").is_dir()
+    assert [step["step"] for step in call(done + 1).metrics] == [*range(1, done + 2)]
+
+
+def test_a_run_whose_options_are_objects_is_saved(ppo, task):
+    def reward(solution_str, letters, scale, day):
+        return scale[0] * len(letters & set(solution_str)) + day.day
+
+    options = {"letters": set("aeiou"), "scale": np.ones(2), "day": datetime.date(2020, 1, 2)}
+    result = ppo.run(*task, reward={"function": reward, "options": options}, run={"steps": 1})
+    state = json.loads((result.dir / "checkpoints/step_000001/state.json").read_text())
+    saved = {"letters": "<set from Python>", "scale": "<ndarray from Python>", "day": "2020-01-02"}
+    assert state["config"]["reward"]["options"] == saved
+    assert result.metrics[-1]["critic/score/mean"] >= 2
+
+
+def test_an_error_holds_no_secret(ppo, task):
+    with pytest.raises(UserError, match=r"nowhere://\(hidden\)@") as caught:
+        ppo.run(*task, data="nowhere://me:opensesame@files.test/a.txt")
+    assert "opensesame" not in str(caught.value)
 
 
 def test_every_way_to_give_a_key_makes_the_command_line_s_config(ppo, tmp_path):
@@ -129,6 +152,8 @@ def test_text_stays_text(ppo, text):
         ({"rollout": {"n": True}}, "rollout.n: "),
         ({"critic": {"lr": 0.1}}, "critic.lr: this has no effect"),
         ({"model": object()}, "model.path: this takes no object. A hub id or a folder."),
+        ({"data": {"system_prompt": ["a"]}}, "data.system_prompt: the value should be a valid string"),
+        ({"data": np.zeros(2)}, "data.train: this takes no ndarray"),
         ({"reward": {1}}, "reward.function: this takes no set"),
     ],
 )

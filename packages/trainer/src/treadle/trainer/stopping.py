@@ -1,6 +1,7 @@
 """Ends a run early, at a point where it can be saved."""
 
 import asyncio
+import contextvars
 import signal
 import threading
 from collections.abc import Coroutine
@@ -9,6 +10,9 @@ from typing import Any, Self, TypeVar
 R = TypeVar("R")
 
 OUT_OF_TIME = 75  # EX_TEMPFAIL, the exit status that asks to be run again
+
+# Signals reach only the main thread. If an app runs on another, its request is in this list while it listens.
+LISTENING: contextvars.ContextVar[list["StopRequest"]] = contextvars.ContextVar("listening")
 
 
 class Stopped(Exception):
@@ -27,15 +31,18 @@ class StopRequest:
         self.reason: asyncio.Future[Stopped] = self._loop.create_future()
         self.signalled = False
         self._handlers: dict[signal.Signals, Any] = {}
+        self._listening = LISTENING.get([])
 
     def __enter__(self) -> Self:
+        self._listening.append(self)
         if threading.current_thread() is threading.main_thread():
             self._handlers = {
-                kind: signal.signal(kind, self._on_signal) for kind in (signal.SIGINT, signal.SIGTERM)
+                kind: signal.signal(kind, self.on_signal) for kind in (signal.SIGINT, signal.SIGTERM)
             }
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._listening.clear()
         while self._handlers:
             signal.signal(*self._handlers.popitem())
 
@@ -58,7 +65,7 @@ class StopRequest:
             await asyncio.wait([task])
         return None if task.cancelled() else task.result()
 
-    def _on_signal(self, number: int, _: object) -> None:
+    def on_signal(self, number: int, _: object = None) -> None:
         self.__exit__()
         self.signalled = True
         self._loop.call_soon_threadsafe(self._ask, Stopped(signal.Signals(number).name, 128 + number))

@@ -27,7 +27,8 @@ _MAIN_KEYS = {
 
 def as_override(key: str, value: Any) -> str:
     """The `key=value` that reads back as `value`, which holds only dicts, lists and scalars."""
-    if isinstance(value, dict) and key.count(".") == 1:  # braces after an option's own name are read as text
+    # After the name of an option that takes text, brackets would be read as text, and not refused.
+    if isinstance(value, dict | list) and key.count(".") == 1:
         key, name = key.split(".")
         value = {name: value}
     style = '"' if isinstance(value, str) else None

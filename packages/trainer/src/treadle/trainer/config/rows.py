@@ -7,12 +7,17 @@ from typing import Any
 from treadle.protocol import UserError
 
 
+def described(value: object) -> str:
+    """What stands for an object in a config that is written."""
+    return f"<{type(value).__name__} from Python>"
+
+
 class Rows:
     """A list of dicts or a `datasets.Dataset`. A config that is written or sent has only its description."""
 
     def __init__(self, rows: Iterable[Any], description: str | None = None) -> None:
         self.rows = rows
-        self._description = description or f"<{type(rows).__name__} from Python>"
+        self._description = description or described(rows)
 
     @staticmethod
     def describes(text: str) -> bool:
@@ -41,4 +46,8 @@ def as_sources(key: str, value: Any) -> Any:
     if isinstance(value, list | tuple):
         has_rows = value and isinstance(value[0], dict) and not hasattr(value[0], "with_format")
         return Rows(value) if has_rows else tuple(as_sources(key, item) for item in value)
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        raise UserError(
+            f"{key}: this takes no {type(value).__name__}. Give a file, a list of dicts or a Dataset."
+        )
     return value

@@ -1,15 +1,17 @@
 """Writes a config, and the keys that it can have, as text."""
 
 import dataclasses
+import datetime
 import json
 import typing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 
 from treadle.trainer.config.reading import Dumper, Key, keys_of
-from treadle.trainer.config.rows import Rows
+from treadle.trainer.config.rows import Rows, described
 from treadle.trainer.report import as_text
 from treadle.trainer.tracking import Secrets
 
@@ -29,7 +31,7 @@ def fit_to_show(message: str, config: Any = None) -> str:
 
 
 def _plain(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, dict):
         return {name: _plain(item) for name, item in value.items()}
@@ -37,7 +39,12 @@ def _plain(value: Any) -> Any:
         return list(map(_plain, value))
     if callable(value):
         return f"{getattr(value, '__module__', '')}:{getattr(value, '__qualname__', type(value).__name__)}"
-    return str(value) if isinstance(value, Path | Rows) else value
+    if isinstance(value, Path | Rows | datetime.date):
+        return str(value)
+    if isinstance(value, np.generic):
+        return _plain(value.item())
+    # An option from Python may be any object, and what is saved is JSON and YAML.
+    return value if value is None or type(value) in (str, bool, int, float) else described(value)
 
 
 def as_yaml(config: Any) -> str:

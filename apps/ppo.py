@@ -21,14 +21,7 @@ class Config(trainer.Config):
         trainer.check_objective(self.objective(), self)
 
     def objective(self) -> trainer.Objective:
-        prompts = self.run.prompts_per_step
-        on_policy = self.actor.epochs == 1 and (self.actor.minibatch or prompts) >= prompts
-        correction = self.correction
-        if self.rollout.max_staleness and correction == trainer.CorrectionOptions():
-            correction = trainer.CorrectionOptions(weights="token")  # older weights sampled the batch
-        return trainer.Objective(
-            self.algorithm, correction, on_policy=on_policy, max_tokens=self.rollout.max_tokens
-        )
+        return trainer.Objective.of(self)
 
 
 @trainer.restarting

@@ -172,6 +172,16 @@ def test_a_bad_pair_is_named(fit, name, row, message):
         fit(name, [*pairs(2), row])
 
 
+def test_a_classifier_of_several_labels_needs_a_new_head(fit):
+    classifier = transformers.AutoModelForSequenceClassification
+    classifier.from_pretrained(tiny_models.folder(), num_labels=2).save_pretrained("two")
+    tiny_models.tokenizer().save_pretrained("two")
+    with pytest.raises(UserError, match=r"has 2 labels.*model.overrides.num_labels=1"):
+        fit("reward_model", pairs(2), "model.path=two")
+    fit("reward_model", pairs(2), "model.path=two", "model.overrides.num_labels=1")
+    assert classifier.from_pretrained("run/model").score.out_features == 1
+
+
 def test_scored_responses_become_pairs_or_win_rates():
     scores = {"groups": [5, 5, 5, 5, 6, 6, 7, 7], "scores": [1.0, 3.0, 3.0, 0.0, 2.0, 2.0, 0.0, math.inf]}
     batch = DataProto.from_lists({"tokens": [[row] for row in range(8)]}, scores)

@@ -231,7 +231,9 @@ class TestTwoNodes:
         found = fit("dpo", rows, *options, *on_ray, "cluster.workers=2")
         alone = fit("dpo", rows, *options, "run.dir=alone")
         for name in ("actor/loss", "actor/grad_norm", "val-core/val/loss"):
-            assert [line.get(name) for line in found] == pytest.approx([x.get(name) for x in alone], rel=1e-3)
+            ours, theirs = ([line[name] for line in run if name in line] for run in (found, alone))
+            assert len(ours) == 2
+            assert ours == pytest.approx(theirs, rel=1e-3)
 
     @pytest.fixture
     def roles(self, monkeypatch):

@@ -73,6 +73,12 @@ class ExampleMaker:
         self.conversations = None if config.classifies else Conversations(config, self.tokenizer)
         context = models.context_length(model)
         if config.classifies:
+            labels = models.load_config(models.with_score_head(config.model), classifier=True).num_labels
+            if labels != 1:
+                raise UserError(
+                    f"model.path: {config.model.path} has {labels} labels, and a reward model has one. "
+                    "Set model.overrides.num_labels=1 to give it a new head."
+                )
             context = min(context or 2**31, self.tokenizer.model_max_length)
         if context and (options.max_tokens or 0) > context:
             raise UserError(f"data.max_tokens: this is over the model's context of {context:,}.")

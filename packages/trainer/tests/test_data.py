@@ -377,10 +377,10 @@ def test_exactly_the_overlong_rows_are_dropped_though_few_are_tokenised(read, ki
 
 @pytest.mark.usefixtures("few_samples")
 def test_rows_whose_words_are_overrated_do_not_hide_what_the_template_adds(read):
-    tokenizer = trained_tokenizer("bytes", "{{ 'the ' * 40 }}{{ messages[0].content }}")
-    prompts = ["apples" * 20] * 300 + ["the " * 39 + "the"]
-    first, last = (len(tokenizer.encode("the " * 40 + prompts[at])) for at in (0, -1))
-    assert first < last
+    tokenizer = trained_tokenizer("bytes", "{{ 'apples ' * 40 }}{{ messages[0].content }}")
+    prompts = ["q" * 60] * 300 + ["apples" + " apples" * 29]  # a long word counts a token for each byte
+    first, last = (len(tokenizer.encode("apples " * 40 + prompts[at])) for at in (0, -1))
+    assert first < 60 < last
     rows = [{"prompt": prompt, "answer": 1} for prompt in prompts]
     with pytest.raises(UserError, match=f"row 301: the prompt has {last}"):
         read(rows, f"data.max_prompt_tokens={last - 1}", tokenizer=tokenizer)

@@ -1,4 +1,4 @@
-"""Writes the character-count task: how often a letter is in a word of 5 to 20 random letters."""
+"""Writes the character-count task: how often a letter is in a word of random letters."""
 
 import json
 import random
@@ -6,32 +6,33 @@ import string
 import sys
 from pathlib import Path
 
-SIZES = {"test": 256, "val": 64, "sft": 128, "train": 1024}
+# Each file's rows, and the fewest and the most letters in their words.
+FILES = {"test": (512, 5, 20), "sft": (480, 3, 6), "train": (1024, 5, 20)}
 
 
-def question(generator: random.Random) -> dict[str, str]:
-    """Each count, from 1 to the word's length, is as likely as any other."""
-    length, letter = generator.randint(5, 20), generator.choice(string.ascii_lowercase)
+def question(generator: random.Random, length: int) -> dict[str, str]:
+    """Each count, from 1 to `length`, is equally likely. The response numbers the letter as it comes."""
+    letter = generator.choice(string.ascii_lowercase)
     count = generator.randint(1, length)
     word = [letter] * count + generator.choices(string.ascii_lowercase.replace(letter, ""), k=length - count)
     generator.shuffle(word)
-    tally = "".join(f"{each} {word[: at + 1].count(letter)}\n" for at, each in enumerate(word))
+    tally = [str(word[: at + 1].count(each)) if each == letter else each for at, each in enumerate(word)]
     return {
         "prompt": f"How many {letter} are there in word {'-'.join(word)}?",
-        "response": f"{tally}\\boxed{{{count}}}",
+        "response": f"{'-'.join(tally)}\n\\boxed{{{count}}}",
         "answer": str(count),
         "data_source": "char_count",
     }
 
 
 def main() -> None:
-    folder, generator = Path(sys.argv[1]), random.Random(0)
+    folder, generator = Path(sys.argv[1]), random.Random(7)
     folder.mkdir(parents=True, exist_ok=True)
     seen = set()  # no prompt is in two files
-    for name, size in SIZES.items():
+    for name, (size, *lengths) in FILES.items():
         rows: list[str] = []
         while len(rows) < size:
-            if (row := question(generator))["prompt"] not in seen:
+            if (row := question(generator, generator.randint(*lengths)))["prompt"] not in seen:
                 seen.add(row["prompt"])
                 rows.append(json.dumps(row) + "\n")
         (folder / f"{name}.jsonl").write_text("".join(rows))

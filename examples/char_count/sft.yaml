@@ -1,8 +1,8 @@
-# A few steps teach the form of the worked answer. run.sh names the data and the folder.
+# Short words teach the worked answer. run.sh names the data and the folder.
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 actor:
   lr: 1.0e-4
   schedule: linear
 run:
-  prompts_per_step: 8
+  prompts_per_step: 12

@@ -80,6 +80,15 @@ def random_objective(loss, seed):
     )
 
 
+def test_the_kl_can_add_up_in_another_way_than_the_policy_s_loss(engines):
+    def metrics(**options):
+        return update(engines[17], make_objective(kl_coef=0.3, **options), make_batch(0, engines[17]))[1]
+
+    mixed = metrics(aggregation="seq-mean-token-mean", other_aggregation="token-sum")
+    assert mixed["pg_loss"] == pytest.approx(metrics(aggregation="seq-mean-token-mean")["pg_loss"])
+    assert mixed["kl_loss"] == pytest.approx(metrics(aggregation="token-sum")["kl_loss"])
+
+
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("loss", algos.POLICY_LOSSES)
 def test_neither_the_split_nor_masked_values_nor_an_empty_row_changes_anything(engines, loss, seed):

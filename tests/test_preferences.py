@@ -116,8 +116,11 @@ def test_it_improves_on_held_out_pairs_and_resumes_exactly(fit, name, figures, o
 
 
 def test_transformers_and_ppo_give_a_reward_model_s_own_scores(fit, run_app):
-    rows = pairs(9)
-    *_, last = fit("reward_model", rows, *SAME, "actor.lr=1e-2")
+    rows, start = pairs(9), tiny_models.save("start")
+    unpadded = tiny_models.tokenizer()
+    unpadded.pad_token = None
+    unpadded.save_pretrained(start)
+    *_, last = fit("reward_model", rows, *SAME, "actor.lr=1e-2", f"model.path={start}")
     model = transformers.AutoModelForSequenceClassification.from_pretrained("run/model")
     tokenizer = transformers.AutoTokenizer.from_pretrained("run/model")
 

@@ -1,6 +1,7 @@
 """`treadle ppo --verl`. The expected values are from verl 0.9.1's configs and source."""
 
 import json
+import math
 import os
 import shlex
 from pathlib import Path
@@ -103,6 +104,10 @@ TRANSLATED = {
         "algorithm.loss_options": {"tau_pos": 1, "tau_neg": 2},
         "algorithm.aggregation": "seq-mean-token-mean",
     },
+    f"{A}.policy_loss.loss_mode=sapo {A}.use_kl_loss=True": {
+        "algorithm.aggregation": "seq-mean-token-mean",
+        "algorithm.other_aggregation": "token-mean",
+    },
     f"{A}.policy_loss.loss_mode=kl_cov {A}.policy_loss.kl_cov_ratio=2e-3 {A}.policy_loss.ppo_kl_coef=1": {
         "algorithm.loss_options": {"fraction": 0.002, "kl_coef": 1}
     },
@@ -148,6 +153,7 @@ TRANSLATED = {
     f"+{TEACHERS}.a={{key:x/y.z,model_path:org/a}} +{TEACHERS}.b={{key:w,model_path:org/b}}": {
         "teacher.by_source": {"x/y.z": "org/a", "w": "org/b"},
         "distill.top_k": 32,
+        "distill.floor": True,
         "distill.tail": "drop",
         "distill.coef": 0.5,
         "reward.function": "auto",
@@ -251,12 +257,6 @@ def test_each_key_that_is_not_needed_is_listed_as_it_was_typed(command):
     assert set(idle) == {
         word for word in said.split() if word.startswith(("actor_", "critic.", "algorithm."))
     }
-
-
-def test_terms_that_are_added_up_otherwise_than_in_verl_get_a_note(command):
-    line = f"{GRPO} {A}.policy_loss.loss_mode=geo_mean"
-    assert "not by token-mean" in command(f"{line} {A}.use_kl_loss=True")[1]
-    assert "not by token-mean" not in command(line)[1]
 
 
 def test_all_refused_keys_are_named_at_once(command):
@@ -383,6 +383,14 @@ def test_a_clamp_bounds_the_advantage_of_the_policy_gradient():
     loss = DistillOptions(clamp=2).as_loss(None)
     loss.function(given | {"entropy": ones, "loss_weight": ones})[0].backward()
     assert logp.grad.tolist() == [[2, 1, -2, 0]]
+
+
+def test_a_floor_leaves_out_the_tokens_whose_sum_over_the_top_k_is_negative():
+    own, ones = torch.tensor([[[-0.5], [-2.0]]], requires_grad=True), torch.ones(1, 2)
+    given = dict.fromkeys(["logp", "teacher_logp", "entropy", "loss_weight"], ones) | {"mask": ones.bool()}
+    loss = DistillOptions(top_k=1, tail="drop", floor=True).as_loss(None)
+    loss.function(given | {"topk_logp": own, "teacher_topk_logp": -ones[..., None]})[0].backward()
+    assert own.grad.flatten().tolist() == pytest.approx([0, -math.exp(-1)])
 
 
 def test_a_line_that_asks_for_distillation_runs_it(ppo, app, task):

@@ -1,6 +1,5 @@
 """What a server's sampler knows of the model, without its weights."""
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,8 +16,7 @@ class Outline:
         self.options = options
         self._config = models.load_config(options)
         self._model = models.empty_model(options)
-        with contextlib.suppress(OSError):  # not every model has one
-            self._model.generation_config = transformers.GenerationConfig.from_pretrained(options.path)
+        self._model.generation_config = models.generation_config(options)
         self.tokenizer = models.load_tokenizer(options)
         self.stop_ids = models.stop_ids(self._model, self.tokenizer)
         self.context = models.context_length(self._config)

@@ -31,6 +31,8 @@ def read_tokenizer(config: RunConfig) -> Any:
     _check_model(config)  # its errors are the clearer ones
     tokenizer = models.load_tokenizer(config.model)
     _set_chat_template(tokenizer, config.data)
+    if config.classifies and not tokenizer.pad_token:  # transformers scores a batch only with one
+        tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
 
 

@@ -69,7 +69,11 @@ def _refuse_unused(objective: Objective, config: Any) -> None:
             refuse_unused(config, "algorithm", f"without algorithm.{name}", *dependents)
     if algorithm.resample != "pow":
         refuse_unused(config, "algorithm", "without algorithm.resample=pow", "resample_power")
-    if not objective.aggregation.endswith("norm"):
+    if not (algorithm.kl_coef or algorithm.entropy_coef or objective.needs_critic):
+        refuse_unused(
+            config, "algorithm", "without a KL loss, an entropy bonus or a critic", "other_aggregation"
+        )
+    if "seq-mean-token-sum-norm" not in (objective.aggregation, algorithm.other_aggregation):
         refuse_unused(config, "algorithm", f"with {objective.aggregation}", "length_norm")
     if "reward_components" not in estimator.inputs:
         refuse_unused(config, "algorithm", f"with {estimator.name}", "reward_parts")

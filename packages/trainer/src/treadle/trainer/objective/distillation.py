@@ -42,6 +42,7 @@ class DistillOptions:
     divergence: algos.Divergence = option("forward", "With top_k: forward is KL(teacher || student).")
     beta: float = option(0.5, "For jsd: the teacher's share of the mixture.", gt=0, lt=1)
     tail: algos.Tail = option("lump", "With top_k: what becomes of the other tokens.")
+    floor: bool = option(False, "With tail=drop: a token whose loss falls below zero is not trained on.")
     clamp: float | None = option(None, "Bound each token's estimate of the KL to this, either way.", gt=0)
     coef: float = option(1.0, "The weight of this loss beside that of a reward.", gt=0)
 
@@ -51,6 +52,8 @@ class DistillOptions:
             refuse_unused(config, "distill", "with distill.top_k", "estimator")
         else:
             refuse_unused(config, "distill", "without distill.top_k", "divergence", "tail")
+        if self.tail != "drop":
+            refuse_unused(config, "distill", "without distill.tail=drop", "floor")
         if self.divergence != "jsd":
             refuse_unused(config, "distill", "without distill.divergence=jsd", "beta")
         if config.has_reward:
@@ -94,7 +97,7 @@ def _terms(options: DistillOptions, given: Mapping[str, Tensor]) -> Result:
         terms, masses = algos.topk_distillation_loss(
             own, taught, mask, divergence=options.divergence, beta=options.beta, tail=options.tail
         )
-        metrics |= masses
+        terms, metrics = terms.clamp(min=0) if options.floor else terms, metrics | masses
     if options.clamp and options.estimator == "k1+" and not options.top_k:
         # The estimate is a token's advantage here, so it is bounded and the token still has a gradient.
         ratio = metrics["teacher_kl"].detach()

@@ -49,7 +49,9 @@ class Objective:
         refuse_unknown_options(options.advantage_options, self.advantages.estimator)
         refuse_unknown_options(options.loss_options, self.policy, *filter(None, [self.selection]))
         self.aggregation = options.aggregation or algos.DEFAULT_AGGREGATION.get(name, "token-mean")
-        self._weights = ["loss_weight", "policy_weight"] if options.top_entropy else ["loss_weight"]
+        self._weights = {"loss_weight": options.other_aggregation or self.aggregation}
+        if options.top_entropy or options.other_aggregation:
+            self._weights["policy_weight"] = self.aggregation
         self._generator = torch.Generator()
         self._length_norm = options.length_norm or max_tokens
 
@@ -107,7 +109,7 @@ class Objective:
         for name, tokens in {"policy_weight": trained, "loss_weight": mask}.items():
             if name in self._weights:
                 weights = algos.token_weights(
-                    tokens, self.aggregation, length_norm=self._length_norm, episodes=part["episodes"]
+                    tokens, self._weights[name], length_norm=self._length_norm, episodes=part["episodes"]
                 )
                 part.set_padded(name, weights, where="loss_mask")
         return part

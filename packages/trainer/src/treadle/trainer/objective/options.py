@@ -23,6 +23,9 @@ class AlgorithmOptions:
     aggregation: algos.Aggregation | None = option(
         None, "How the losses of tokens add up; null is the choice of the loss's paper, else token-mean."
     )
+    other_aggregation: algos.Aggregation | None = option(
+        None, "How those of the KL, the entropy and the critic add up; null is as the policy's."
+    )
     length_norm: float | None = option(None, "For seq-mean-token-sum-norm; null is rollout.max_tokens.", gt=0)
     entropy_coef: float = option(0.0, "The weight of the entropy bonus.")
     top_entropy: float | None = option(

@@ -20,6 +20,7 @@ SEEDS = (f"{ROLLOUT}.seed", f"{ACTOR}.data_loader_seed", f"{ACTOR}.engine.seed")
 Rule = Callable[[Any, Settings], Any]
 
 _ESTIMATORS = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
+_OWN_AGGREGATION = ("sapo", "geo_mean")
 _TRACKERS = ("tensorboard", "wandb", "mlflow")
 _ENGINES = ("dp", "fsdp", "fsdp2", "fsdp_turbo", "veomni", "torchtitan", "automodel", "megatron", "mindspeed")
 
@@ -215,15 +216,16 @@ def loss(name: str, v: Settings) -> str:
 
 def aggregation(mode: str, v: Settings) -> str:
     """With verl's SAPO and GMPO, only the other terms of the loss read the key."""
-    if (name := v.ours("algorithm.loss")) in ("sapo", "geo_mean"):
-        if mode != "seq-mean-token-mean" and (
-            v.ours("algorithm.kl_coef") or v.peek(f"{ACTOR}.entropy_coeff")
-        ):
-            v.notes.append(f"The KL and entropy terms are added up like {name}'s own, and not by {mode}.")
+    if v.ours("algorithm.loss") in _OWN_AGGREGATION:
         return "seq-mean-token-mean"
     if v[f"{ACTOR}.use_token_level_loss"] is False:
         return "seq-mean-token-mean"
     return mode
+
+
+def adds_others_apart(v: Settings) -> bool:
+    others = v.ours("algorithm.kl_coef") or v.peek(f"{ACTOR}.entropy_coeff") or v.ours("critic.backend")
+    return v.ours("algorithm.loss") in _OWN_AGGREGATION and bool(others)
 
 
 def clip(side: str) -> Rule:
@@ -355,11 +357,6 @@ def teachers(_: bool, v: Settings) -> dict[str, str]:
         v.translated["teacher.path"] = v[keys[0]]
         return {}
     return {v[key.removesuffix("model_path") + "key"]: v[key] for key in keys}
-
-
-def teacher_tail(_: str, v: Settings) -> str:
-    v.notes.append("A token whose sum over the top k is below zero is trained on, where verl leaves it out.")
-    return "drop"
 
 
 def teacher_estimator(name: str, v: Settings) -> str:

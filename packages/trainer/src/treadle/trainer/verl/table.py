@@ -559,12 +559,16 @@ _ROWS: list[Row] = [
         loss_is("dro"),
     ),
     Use(f"{ACTOR}.loss_agg_mode", "token-mean", "algorithm.aggregation", rules.aggregation),
+    Use(f"{ACTOR}.loss_agg_mode", "token-mean", "algorithm.other_aggregation", when=rules.adds_others_apart),
     Part(f"{ACTOR}.use_token_level_loss", None, "algorithm.aggregation"),
     Use(
         f"{ACTOR}.loss_scale_factor",
         None,
         "algorithm.length_norm",
-        when=is_set("algorithm.aggregation", "seq-mean-token-sum-norm"),
+        when=lambda v: (
+            "seq-mean-token-sum-norm"
+            in (v.ours("algorithm.aggregation"), v.ours("algorithm.other_aggregation"))
+        ),
     ),
     Use(f"{ACTOR}.entropy_coeff", 0.0, "algorithm.entropy_coef"),
     Use(f"{ACTOR}.ppo_mini_batch_size", 256, "actor.minibatch"),
@@ -815,7 +819,8 @@ _ROWS: list[Row] = [
     ),
     Part("distillation.n_gpus_per_node", 8, "cluster.reference_workers"),
     Use(f"{DISTILL}.topk", 32, "distill.top_k", when=compares_top_k),
-    Use(f"{DISTILL}.loss_mode", "k3", "distill.tail", rules.teacher_tail, compares_top_k),
+    Use(f"{DISTILL}.loss_mode", "k3", "distill.tail", lambda *_: "drop", compares_top_k),
+    Use(f"{DISTILL}.loss_mode", "k3", "distill.floor", lambda *_: True, compares_top_k),
     Use(f"{DISTILL}.loss_mode", "k3", "distill.estimator", rules.teacher_estimator, rules.distills),
     Part(f"{DISTILL}.use_policy_gradient", False, "distill.estimator"),
     Use(

@@ -32,7 +32,7 @@ EARLIER_RUNS = {
 # What following a page leaves behind, so that it cannot pass by having only its configs checked.
 RESULTS = {
     "README.md": ["runs/quickstart/model", "runs/mine/model", "runs/mine/report.html"],
-    "docs/task.md": ["runs/largest/report.html", "runs/largest/eval.json", "largest-bf16/config.json"],
+    "docs/task.md": ["runs/orders/report.html", "runs/orders/eval.json", "orders-bf16/config.json"],
     "docs/distillation.md": ["runs/distill/model"],
     "docs/evaluation.md": ["out.parquet", "runs/a/eval.json"],
     "docs/export.md": ["my-model/config.json"],

@@ -169,7 +169,7 @@ class Run:
         devices = f"{len(ranks)} ranks of {device.type}" if len(ranks) > 1 else device
         self._checkpoints.dtype = str(dtype).removeprefix("torch.")
         where = f"{devices} in {self._checkpoints.dtype}"
-        say(f"Training {self._config.model.path} on {where}, for {total} steps.")
+        say(f"Training {self._config.model.path} on {where}, for {total} step{'s' * (total != 1)}.")
         await self._feed.publish(self.step)
         self._record.metrics.take()
         self.log(self.inputs.dropped)

@@ -163,10 +163,7 @@ def test_the_reference_page_is_what_the_dataclasses_say(app):
     for section, its_keys in itertools.groupby(keys["ppo"], section_of):
         lines += ["", f"## {section}", *table(its_keys)]
     for name, base in BASES.items():
-        lines += [
-            "",
-            f"## treadle {name}",
-        ]
+        lines += ["", f"## treadle {name}"]
         assert (name in FORMS) == hasattr(app(name).Config, "forms")
         lines += ["", FORMS[name]] if name in FORMS else []
         if base:

@@ -9,6 +9,6 @@ actor:
   lr: 1.5e-5
   schedule: linear
 run:
-  steps: 32
+  steps: 40
   prompts_per_step: 8
   save_every: 0

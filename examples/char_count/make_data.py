@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 # Each file's rows, and the fewest and the most letters in their words.
-FILES = {"test": (512, 5, 20), "sft": (480, 3, 6), "train": (1024, 5, 20)}
+FILES = {"test": (512, 5, 20), "sft": (480, 3, 5), "train": (1024, 5, 20)}
 
 
 def question(generator: random.Random, length: int) -> dict[str, str]:

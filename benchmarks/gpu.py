@@ -133,6 +133,7 @@ def measure(name: str, scratch: Path, servers: dict[str, Any], *, tiny: bool) ->
     import samplers
     import torch
     from jobs import Job
+    from sides import Sides
 
     from treadle.engines import models
 
@@ -146,10 +147,12 @@ def measure(name: str, scratch: Path, servers: dict[str, Any], *, tiny: bool) ->
     def size(real: int) -> int:
         return max(real // 64, 2) if tiny else real
 
-    def grpo(shape: str, prompts: int) -> Job:
-        dtype = str(models.compute_dtype("auto", device)).removeprefix("torch.")
-        texts = random_models.texts(2 * size(prompts), size(512))
-        return Job(model(shape), dtype, texts, size(prompts), 8, size(512), trl_micro_batch=size(8))
+    def grpo(shape: str, prompts: int, *, trl: bool = False) -> dict[str, float]:
+        rows = [{"prompt": text} for text in random_models.texts(2 * size(prompts), size(512))]
+        job = Job("ppo", model(shape), rows, size(prompts), 8, size(512))
+        with Sides() as sides:
+            done = job.with_trl(sides, scratch, str(size(8))) if trl else job.with_treadle(sides, scratch)
+        return {"tokens_per_s": job.tokens_per_s(done), "peak_gib": done.peak_gib}
 
     match name:
         case "tests":
@@ -175,12 +178,12 @@ def measure(name: str, scratch: Path, servers: dict[str, Any], *, tiny: bool) ->
         case "decode_1.7b":
             return limits.decoding(model("Qwen3-1.7B"), size(256), prompt=size(512), new=size(512))
         case "grpo_0.6b" | "trl_0.6b":
-            return grpo("Qwen3-0.6B", 32).run("trl" if name == "trl_0.6b" else "treadle")
+            return grpo("Qwen3-0.6B", 32, trl=name == "trl_0.6b")
         case "vllm" | "sglang":
             keys = {"backend": name, **servers.get(name, {})}
             return asyncio.run(samplers.server(model("Qwen3-0.6B"), keys, size(256), size(256), rounds=3))
         case _:
-            return grpo("Qwen3-4B", 8).run("treadle")
+            return grpo("Qwen3-4B", 8)
 
 
 def run_tests(report: Path) -> dict[str, Any]:

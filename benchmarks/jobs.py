@@ -1,64 +1,74 @@
-"""Timed runs, which each side does in a process of its own."""
+"""A training job, and how each side is told to do it."""
 
-import json
-import os
-import resource
-import subprocess
-import sys
 import tempfile
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
+import workloads
+from sides import Outcome, Sides
 
-# glibc keeps freed memory. It spares TRL its page faults; treadle sets the same by itself.
-_KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "20000000000"}
+from treadle.engines import models
+
+HASH_REWARD = f"{workloads.__file__}:hash_reward"
+
+
+def dtype() -> str:
+    """Both sides get the precision that this hardware is faster at."""
+    return str(models.compute_dtype("auto", models.default_device())).removeprefix("torch.")
+
+
+def run_app(sides: Sides, folder: Path, app: str, keys: dict[str, Any], **how: Any) -> Outcome:
+    words = [f"{key}={value}" for key, value in keys.items() if value is not None]
+    return sides.call("run_treadle.command", folder, app=app, words=words, **how)
 
 
 @dataclass(frozen=True)
 class Job:
+    app: str
     model: str
-    dtype: str
-    prompts: list[Any]  # text or chat messages, for all steps; the first step warms up
-    prompts_per_step: int
-    samples: int
-    max_tokens: int
-    trl_micro_batch: int  # rows
+    rows: list[workloads.Row]  # of all steps
+    prompts: int  # in a step
+    samples: int = 1
+    max_tokens: int = 0  # none are sampled if 0
+    keys: dict[str, Any] = field(default_factory=dict)  # treadle's, beside its defaults
+    trl: dict[str, Any] = field(default_factory=dict)  # the same for TRL
+    last_step: int | None = None  # by default the rows are all used
 
     @property
     def steps(self) -> int:
-        return len(self.prompts) // self.prompts_per_step
+        return self.last_step or len(self.rows) // self.prompts
 
-    def run(self, trainer: str) -> dict[str, float]:
-        """Response tokens generated and trained each second, and the peak memory."""
-        return run_script(f"run_{trainer}.py", asdict(self))
+    def all_keys(self) -> dict[str, Any]:
+        keys: dict[str, Any] = {"model.path": self.model, "data.train": "rows.jsonl", "data.shuffle": "false"}
+        keys |= {"run.dir": "run", "run.prompts_per_step": self.prompts, "run.save_every": 0}
+        if self.max_tokens:
+            keys |= {"rollout.backend": "native", "rollout.n": self.samples}
+            keys |= {"rollout.max_tokens": self.max_tokens}
+        if self.app == "ppo":
+            keys["reward.function"] = HASH_REWARD
+        return keys | {"actor.lr": workloads.LEARNING_RATE} | self.keys
 
-    @classmethod
-    def receive(cls) -> "Job":
-        return cls(**json.loads(Path("job.json").read_text()))
+    def with_treadle(self, sides: Sides, scratch: Path, *, fresh: bool = False) -> Outcome:
+        """It is ended after its last step, so that like TRL it writes no checkpoint and no model."""
+        keys = {"run.steps": self.steps + 1} | self.all_keys()
+        return run_app(sides, self.folder_in(scratch), self.app, keys, fresh=fresh, last_step=self.steps)
 
+    def with_trl(self, sides: Sides, scratch: Path, batch: str, *, fresh: bool = False) -> Outcome:
+        options = {"max_completion_length": self.max_tokens} if self.max_tokens else {}
+        if self.app == "ppo":
+            options |= {"num_generations": self.samples, "beta": 0}
+        given = {"app": self.app, "model": self.model, "dtype": dtype(), "options": options | self.trl}
+        given |= {"rows": self.prompts * self.samples, "batch": batch, "steps": self.steps}
+        return sides.call("run_trl.train", self.folder_in(scratch), fresh=fresh, **given)
 
-def run_script(name: str, job: dict[str, Any]) -> dict[str, float]:
-    """Runs a script of this folder in a new one, where it finds `job.json`. It answers with `report`."""
-    script = Path(__file__).absolute().with_name(name)
-    environment = os.environ | _KEEP_MEMORY | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "job.json").write_text(json.dumps(job))
-        subprocess.run([sys.executable, script], cwd=folder, env=environment, stdout=sys.stderr, check=True)
-        return json.loads(Path(folder, "result.json").read_text())
+    def folder_in(self, scratch: Path) -> Path:
+        folder = Path(tempfile.mkdtemp(prefix=f"{self.app}_", dir=scratch))
+        workloads.write(folder / "rows.jsonl", self.rows)
+        return folder
 
-
-def report(tokens: list[float], seconds: list[float]) -> None:
-    """Answers with each step's figures. Memory is the GPU's if one was used, else the process's."""
-    on_gpu = torch.cuda.is_initialized()
-    peak = (
-        torch.cuda.max_memory_allocated()
-        if on_gpu
-        else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    )
-    result = {
-        "tokens_per_s": round(sum(tokens[1:]) / sum(seconds[1:]), 2),
-        "peak_gib": round(peak / 2**30, 2),
-    }
-    Path("result.json").write_text(json.dumps(result))
+    def tokens_per_s(self, outcome: Outcome) -> float:
+        """Response tokens generated and trained each second, after the step that warms up."""
+        timed = outcome.steps[1:]
+        tokens = self.prompts * self.samples * sum(step["response_length/mean"] for step in timed)
+        return tokens / sum(step["timing_s/step"] for step in timed)

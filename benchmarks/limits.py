@@ -1,8 +1,9 @@
-"""Times the engine and the sampler alone, against what the hardware could do."""
+"""What the hardware could do, and the engine and the sampler alone against that."""
 
 import asyncio
 import statistics
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,8 +13,47 @@ from random_models import token_rows
 
 from treadle import algos
 from treadle.engines import Engine, EngineOptions, ModelOptions, TrainOptions, models
+from treadle.kernels import FrozenLinear
 from treadle.protocol import DataProto, Loss, Request, Sampling
 from treadle.rollout import NativeOptions, NativeSampler
+
+
+@dataclass(frozen=True)
+class Machine:
+    flops: float  # each second, in a large matrix product
+    bandwidth: float  # bytes read each second
+    itemsize: int  # of the precision of compute
+
+    @classmethod
+    def measure(cls, device: torch.device) -> "Machine":
+        return cls(_product_rate(device), _bandwidth(device), models.compute_dtype("auto", device).itemsize)
+
+    def __str__(self) -> str:
+        return f"{self.flops / 1e9:,.0f} GFLOP/s, {self.bandwidth / 1e9:,.0f} GB/s"
+
+    def step_seconds(self, model: str, read: int, sampled: list[int], *, critic: bool = False) -> float:
+        """The least for a step of a dense model: its linear layers, and nothing else.
+
+        A decode step takes the longer of its products and of reading the weights.
+
+        Args:
+            read: the tokens of prompts and observations.
+            sampled: those of each response.
+        """
+        body, head = parameters(model)
+        forward = 2 * body * (read + sum(sampled))
+        flops = 2 * body * read + (7 if critic else 3) * forward + 6 * head * sum(sampled)
+        rows = (sum(length > at for length in sampled) for at in range(max(sampled)))
+        decoding = sum(max(2 * count / self.flops, self.itemsize / self.bandwidth) for count in rows)
+        return flops / self.flops + (body + head) * decoding
+
+
+def parameters(model: str) -> tuple[int, int]:
+    """Those of the blocks, and those of the output layer."""
+    with torch.device("meta"):
+        empty = transformers.AutoModelForCausalLM.from_config(models.load_config(ModelOptions(path=model)))
+    head = empty.get_output_embeddings().weight.numel()
+    return empty.base_model.num_parameters(exclude_embeddings=True), head
 
 
 def training(model: str, length: int, rows: int, options: TrainOptions | None = None) -> dict[str, float]:
@@ -28,19 +68,15 @@ def training(model: str, length: int, rows: int, options: TrainOptions | None = 
         terms = algos.POLICY_LOSSES["vanilla"](logp, logp.detach(), torch.ones_like(logp), mask)
         return terms.loss.sum() / (rows * length), terms.metrics
 
-    rate = rows * length / _seconds(lambda: engine.update(batch, Loss(loss, ("logp",))), engine.device)
+    rate = rows * length / seconds(lambda: engine.update(batch, Loss(loss, ("logp",))), engine.device)
     config = models.load_config(ModelOptions(path=model))
-    parameters = sum(weight.numel() for weight in engine.backend.weights().values())
     # Causal attention is half of the square, and nothing that is recomputed counts.
     attention = config.num_hidden_layers * config.num_attention_heads * config.head_dim * length
-    flops = rate * 6 * (parameters + attention)
-    square = torch.randn(*[512 if engine.device.type == "cpu" else 8192] * 2, device=engine.device)
-    square = square.to(models.compute_dtype("auto", engine.device))
-    best = 2 * len(square) ** 3 / _seconds(lambda: [square @ square for _ in range(10)], engine.device) * 10
+    flops = rate * 6 * (sum(parameters(model)) + attention)
     return {
         "tokens_per_s": rate,
         "tflops": flops / 1e12,
-        "share_of_a_large_product": flops / best,
+        "share_of_a_large_product": flops / _product_rate(engine.device),
         "h100_mfu": flops / 989e12,
     }
 
@@ -72,22 +108,35 @@ def decoding(model: str, sequences: int, prompt: int, new: int) -> dict[str, flo
 
     with asyncio.Runner() as runner:
         runner.run(generate(0, 8))  # leaves the prompts in the cache, and captures the graph
-        seconds = timed(lambda: runner.run(generate(sequences, new)), str(device))
+        spent = timed(lambda: runner.run(generate(sequences, new)), str(device))
     config, size = models.load_config(options), models.compute_dtype("auto", device).itemsize
-    with torch.device("meta"):
-        parameters = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     cached = sum(n * (prompt + (n - 1) / 2) for n in lengths)
-    read = size * (max(lengths) * parameters + cached * per_token) / seconds
-    block = torch.zeros(2**20 if device.type == "cpu" else 2**30, device=device)
-    bandwidth = block.nbytes / _seconds(block.sum, device)
+    read = size * (max(lengths) * sum(parameters(model)) + cached * per_token) / spent
+    bandwidth = _bandwidth(device)
     return {
-        "tokens_per_s": sum(lengths) / seconds,
+        "tokens_per_s": sum(lengths) / spent,
         "bandwidth_gb_s": bandwidth / 1e9,
         "share_of_bandwidth": read / bandwidth,
     }
 
 
-def _seconds(step: Callable[[], object], device: torch.device) -> float:
+def seconds(step: Callable[[], object], device: torch.device) -> float:
     """The median of three, after one to warm up."""
     return statistics.median([timed(step, str(device)) for _ in range(4)][1:])
+
+
+def _product_rate(device: torch.device) -> float:
+    """The better of torch's product, and one with a weight that is packed ahead."""
+    square = torch.randn(*[1024 if device.type == "cpu" else 8192] * 2, device=device)
+    square = square.to(models.compute_dtype("auto", device))
+
+    def rate(product: Callable[[torch.Tensor], object]) -> float:
+        return 10 * 2 * len(square) ** 3 / seconds(lambda: [product(square) for _ in range(10)], device)
+
+    return max(rate(square.matmul), rate(FrozenLinear(square, None)))
+
+
+def _bandwidth(device: torch.device) -> float:
+    block = torch.ones(2**27 if device.type == "cpu" else 2**30, device=device)
+    return block.nbytes / seconds(block.sum, device)

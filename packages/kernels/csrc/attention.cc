@@ -33,6 +33,27 @@ struct Softmax {
   }
 };
 
+// A block with one query has too few rows to repay a copy of its keys and values, so they are read in place.
+template <class T>
+void attend_alone(Worker<T>& worker, const Block& block, Softmax* softmax, Matrix<float> output) {
+  int row = worker.row_of(worker.kv_head, block.first_query);
+  const T *keys[kBlockKeys], *values[kBlockKeys];
+  auto key = worker.gather(worker.k, worker.d, block), value = worker.gather(worker.v, worker.dv, block);
+  for (int first = 0; first < block.keys; first += kLanes) {
+    for (int j = first; j < first + kLanes; ++j) keys[j] = key(std::min(j, block.keys - 1));
+    for (int i = 0; i < worker.group; ++i)
+      store(worker.scores[i] + first, dot_each(worker.stacked[row + i], keys + first, worker.d));
+  }
+  worker.cap_and_mask(worker.scores, block.keys, worker.plan.seen(block, block.first_query, worker.window));
+  for (int i = 0; i < worker.group; ++i)
+    softmax[row + i].weigh(worker.scores[i], block.keys, output[row + i], worker.dv);
+  for (int first = 0; first < block.keys; first += kLanes) {
+    for (int j = first; j < first + kLanes; ++j) values[j] = value(std::min(j, block.keys - 1));
+    for (int i = 0; i < worker.group; ++i)
+      add_weighted(worker.scores[i] + first, values + first, output[row + i], worker.dv);
+  }
+}
+
 template <class T>
 void forward(const Problem& p) {
   // A decode step waits for memory, which is faster when one thread reads all the heads of a row.
@@ -49,6 +70,8 @@ void forward(const Problem& p) {
       output.clear(worker.capacity);
       softmax.assign(worker.capacity, {});
       worker.each_block([&](const Block& block) {
+        if (block.end_query - block.first_query == 1)
+          return attend_alone(worker, block, softmax.data(), output);
         auto value = worker.gather(p.v, p.dv, block);
         for (int i = 0; i < block.keys; ++i) read_row(value(i), values[i], p.dv);
         worker.each_band(block, [&](int row, int rows, int keys) {

@@ -14,7 +14,6 @@ namespace treadle::attention {
 
 constexpr int kChunkRows = 384;  // rows that share one gathering of a block; they stay in the L2 cache
 constexpr int kBandRows = 48;    // rows whose scores exist at once
-constexpr int kAhead = 16;       // keys between a prefetch and its use
 
 using Layout = std::array<int64_t, 3>;  // address, token stride and head stride
 
@@ -119,29 +118,31 @@ struct Worker : Problem {
     const int* rows = plan.rows.data() + block.first_key;
     int last = plan.rows.size() - block.first_key - 1;
     return [=, heads = Heads<T>{layout}, head = kv_head](int i) {
-      const T* ahead = heads(rows[std::min(i + kAhead, last)], head);
+      // Over all its heads, a short block fetches the next one in the order of memory.
+      unsigned at = (head - first_head) * block.keys + i;
+      const T* ahead = block.keys > kAhead
+                           ? heads(rows[std::min(i + kAhead, last)], head)
+                           : heads(rows[std::min<int>(block.keys + at / span, last)], first_head + at % span);
       for (int j = 0; j < columns; j += kCacheLine / sizeof(T)) __builtin_prefetch(ahead + j);
       return heads(rows[i], head);
     };
   }
 
-  // Calls `visit(block)` for each block that the task sees and each KV head, with the keys in `keys_across`.
+  // Calls `visit(block)` for each block that the task sees and each KV head.
   template <class Visit>
   void each_block(Visit visit) {
     for (Block block : plan.blocks) {
       block.first_query = std::max(block.first_query, first);
       block.end_query = std::min(block.end_query, end);
       block.keys = plan.reach(block, block.first_query, block.end_query, window);
-      for (kv_head = first_head; block.keys && kv_head < first_head + span; ++kv_head) {
-        transpose(gather(k, d, block), block.keys, d, keys_across);
-        visit(block);
-      }
+      for (kv_head = first_head; block.keys && kv_head < first_head + span; ++kv_head) visit(block);
     }
   }
 
   // Calls `visit(row, rows, keys)` for each band that sees the block, with `scores` capped and masked.
   template <class Visit>
   void each_band(const Block& block, Visit visit) {
+    transpose(gather(k, d, block), block.keys, d, keys_across);
     for (int query = block.first_query; query < block.end_query; query += band_queries()) {
       int count = std::min(band_queries(), block.end_query - query);
       int row = row_of(kv_head, query), keys = plan.reach(block, query, query + count, window);

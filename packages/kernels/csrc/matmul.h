@@ -1,4 +1,4 @@
-// The one matrix product of attention and the linear layer, and the transposition that feeds it.
+// The matrix products of attention and the linear layer, and the transposition that feeds them.
 #pragma once
 
 #include <algorithm>
@@ -73,22 +73,62 @@ inline void multiply(Matrix<float> a, Matrix<T> b, Matrix<float> c, int rows, in
                                           divide_up(columns - j, kLanes), into, hook);
 }
 
-// Exchanges one bit of the row index with the same bit of the lane index, then each lower bit.
+// Of two rows whose indices differ in `Bit`, exchanges that bit with the same bit of the lane index.
 template <int Bit, int... Lane>
-inline void transpose_square(Vec* square, std::integer_sequence<int, Lane...> lanes) {
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) {
-    if (i & Bit) continue;
-    Vec a = square[i], b = square[i + Bit];
+inline void exchange(Vec& low, Vec& high, std::integer_sequence<int, Lane...>) {
+  Vec a = low, b = high;
 #ifdef __clang__
-    square[i] = __builtin_shufflevector(a, b, (Lane & Bit ? kLanes + Lane - Bit : Lane)...);
-    square[i + Bit] = __builtin_shufflevector(a, b, (Lane & Bit ? kLanes + Lane : Lane + Bit)...);
+  low = __builtin_shufflevector(a, b, (Lane & Bit ? kLanes + Lane - Bit : Lane)...);
+  high = __builtin_shufflevector(a, b, (Lane & Bit ? kLanes + Lane : Lane + Bit)...);
 #else
-    square[i] = __builtin_shuffle(a, b, Bits{(Lane & Bit ? kLanes + Lane - Bit : Lane)...});
-    square[i + Bit] = __builtin_shuffle(a, b, Bits{(Lane & Bit ? kLanes + Lane : Lane + Bit)...});
+  low = __builtin_shuffle(a, b, Bits{(Lane & Bit ? kLanes + Lane - Bit : Lane)...});
+  high = __builtin_shuffle(a, b, Bits{(Lane & Bit ? kLanes + Lane : Lane + Bit)...});
 #endif
+}
+
+template <int Bit = kLanes / 2>
+inline void transpose_square(Vec* square) {
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i)
+    if (!(i & Bit)) exchange<Bit>(square[i], square[i + Bit], std::make_integer_sequence<int, kLanes>{});
+  if constexpr (Bit > 1) transpose_square<Bit / 2>(square);
+}
+
+// Lane i is the sum of row i. It is a transposition that adds the rows up as it goes.
+template <int Bit = kLanes / 2>
+inline Vec sum_each(Vec* square) {
+#pragma GCC unroll 16
+  for (int i = 0; i < Bit; ++i) {
+    exchange<Bit>(square[i], square[i + Bit], std::make_integer_sequence<int, kLanes>{});
+    square[i] += square[i + Bit];
   }
-  if constexpr (Bit > 1) transpose_square<Bit / 2>(square, lanes);
+  if constexpr (Bit > 1) return sum_each<Bit / 2>(square);
+  return square[0];
+}
+
+// Lane i is the product of x and rows[i]. Zeros pad x to whole vectors.
+template <class T>
+inline Vec dot_each(const float* x, const T* const* rows, int columns) {
+  Vec sums[kLanes] = {};
+  for_vectors(columns, [&](int j, int count) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) sums[i] += load(x + j) * load(rows[i] + j, count);
+  });
+  return sum_each(sums);
+}
+
+// to += weights[i] * rows[i], for one vector of weights. `to` is padded to whole vectors.
+template <class T>
+inline void add_weighted(const float* weights, const T* const* rows, float* to, int columns) {
+  Vec factors[kLanes];
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) factors[i] = splat(weights[i]);
+  for_vectors(columns, [&](int j, int count) {
+    Vec total = load(to + j);
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) total += factors[i] * load(rows[i] + j, count);
+    store(to + j, total);
+  });
 }
 
 // to[j][i] = row(i)[j]. The last row repeats, to fill the last vector.
@@ -101,7 +141,7 @@ inline void transpose(Row row, int rows, int columns, Matrix<T> to) {
       Vec square[kLanes];
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i) square[i] = load(from[i] + column, count);
-      transpose_square<kLanes / 2>(square, std::make_integer_sequence<int, kLanes>{});
+      transpose_square(square);
 #pragma GCC unroll 16
       for (int j = 0; j < kLanes; ++j)
         if (j < count) store(to[column + j] + first, square[j]);

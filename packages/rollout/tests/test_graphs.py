@@ -1,9 +1,55 @@
-"""The logic around CUDA graphs. The stand-in, like a graph, sees only the memory that it first saw."""
+"""Replayed decode steps. The stand-in for a CUDA graph, like one, sees only the memory that it first saw."""
+
+import asyncio
 
 import pytest
-from test_native import generate, make_requests, make_sampler
+import tiny_models
+from test_native import assert_logp_is_plain, generate, load, make_requests, make_sampler
 
-from treadle.rollout.native import graphs
+from treadle.kernels import native, record
+from treadle.rollout.native import graphs, paged
+
+
+def capture_as_on_cuda(monkeypatch, capture):
+    monkeypatch.setattr(paged, "CpuGraphs", graphs.DecodeGraphs)
+    monkeypatch.setattr(graphs.DecodeGraphs, "_new_capture", lambda *_: capture)
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """The rows of each step that the CPU replays."""
+    found = []
+
+    def counting(step):
+        result, replay = record(step)
+        return result, replay and (lambda: found.append(len(result)) or replay())
+
+    monkeypatch.setattr(graphs, "record", counting)
+    return found
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gpt2", "qwen3_moe"])
+def test_the_cpus_replays_give_the_very_same_completions(family, dtype, replays, monkeypatch):
+    requests = make_requests(5, max_tokens=30, temperature=3.0)
+    replayed = generate(make_sampler(family, dtype=dtype), requests)
+    if family in ("llama", "qwen3", "gemma2") and native.extension():  # the others may read values in Python
+        assert len(replays) > 10
+    monkeypatch.setattr(graphs, "_CPU_ROWS", 0)
+    assert generate(make_sampler(family, dtype=dtype), requests) == replayed
+
+
+def test_replays_follow_new_weights(replays):
+    sampler, requests = make_sampler(endless=True), make_requests(3)
+    generate(sampler, requests)
+    model = tiny_models.plain(tiny_models.folder("llama"))
+    for parameter in model.parameters():
+        parameter.data *= 1.5
+    asyncio.run(load(sampler, model, 1))
+    replays.clear()
+    for request, completion in zip(requests, generate(sampler, requests), strict=True):
+        assert_logp_is_plain(model, request, completion)
+    assert replays or native.extension() is None
 
 
 def test_buckets_waste_little_and_are_few():
@@ -28,9 +74,9 @@ def test_replayed_steps_give_the_same_completions(family, first_keys, cache_toke
             replays.append(len(output))
             return output.copy_(step())
 
-        return replay
+        return output, replay
 
-    monkeypatch.setattr(graphs, "capture_for", lambda _: capture)
+    capture_as_on_cuda(monkeypatch, capture)
     monkeypatch.setattr(graphs, "_FIRST_KEYS", first_keys)
     actual = generate(make_sampler(family, cache_tokens=cache_tokens), requests)
     assert [done.tokens for done in actual] == [done.tokens for done in expected]
@@ -41,6 +87,6 @@ def test_replayed_steps_give_the_same_completions(family, first_keys, cache_toke
 
 def test_a_model_that_cannot_be_captured_is_tried_once_and_decodes_anyway(monkeypatch):
     expected, tries = generate(make_sampler(), make_requests()), []
-    monkeypatch.setattr(graphs, "capture_for", lambda _: tries.append)
+    capture_as_on_cuda(monkeypatch, lambda step: (step(), tries.append(step)))
     assert generate(make_sampler(), make_requests()) == expected
     assert len(tries) == 1

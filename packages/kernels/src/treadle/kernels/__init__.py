@@ -4,6 +4,7 @@ from treadle.kernels.attention import Segments, attention
 from treadle.kernels.head import Head, TokenStats, VocabSplit, head_loss, token_stats
 from treadle.kernels.layers import rms_norm, rotary, swiglu
 from treadle.kernels.linear import FrozenLinear
+from treadle.kernels.replay import record
 
 __all__ = [
     "FrozenLinear",
@@ -13,6 +14,7 @@ __all__ = [
     "VocabSplit",
     "attention",
     "head_loss",
+    "record",
     "rms_norm",
     "rotary",
     "swiglu",

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from treadle.kernels import native
+from treadle.kernels import native, replay
 
 _TYPE_NAMES = {torch.float32: "float32", torch.bfloat16: "bfloat16"}
 _PLAIN = (Tensor, nn.Parameter)  # a subclass, such as DTensor, may have no memory of its own
@@ -53,7 +53,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, *, transpose: bool) -> Tensor:
     y, (heads, size) = torch.empty_like(x), x.shape[-2:]
     function = getattr(native.extension(), "rotate_" + _TYPE_NAMES[x.dtype])
     addresses = x.data_ptr(), cos.data_ptr(), sin.data_ptr(), y.data_ptr()
-    function(*addresses, transpose, cos.numel() // size, heads, size, torch.get_num_threads())
+    replay.call(function, *addresses, transpose, cos.numel() // size, heads, size, torch.get_num_threads())
     return y
 
 
@@ -93,7 +93,7 @@ def _run(kernel: str, inputs: tuple[Tensor, ...], count: int, *options: float) -
     outputs = [torch.empty_like(first, memory_format=torch.contiguous_format) for _ in range(count)]
     arguments += [y.data_ptr() for y in outputs]
     function = getattr(native.extension(), kernel + _TYPE_NAMES[first.dtype])
-    function(*arguments, *options, rows, width, torch.get_num_threads())
+    replay.call(function, *arguments, *options, rows, width, torch.get_num_threads())
     return outputs
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.kernels import native
+from treadle.kernels import native, replay
 
 
 class FrozenLinear(nn.Module):
@@ -96,7 +96,8 @@ class _Panels:
         y = wide.new_empty((*x.shape[:-1], self.padded))
         bias = 0 if self.bias is None else self.bias.data_ptr()
         addresses = wide.data_ptr(), self.weight.data_ptr(), bias, y.data_ptr()
-        self.kernel(*addresses, x.numel() // self.depth, self.depth, self.panels, torch.get_num_threads())
+        sizes = x.numel() // self.depth, self.depth, self.panels
+        replay.call(self.kernel, *addresses, *sizes, torch.get_num_threads())
         if self.padded != self.out:
             y = y[..., : self.out].contiguous()
         return y if wide.dtype == x.dtype else y.to(x.dtype)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.kernels import native
+from treadle.kernels import native, replay
 from treadle.kernels.attention.segments import Scoring, Segments
 
 MAX_PARTS = 8  # each part of the backward pass has its own copy of dk and dv
@@ -17,7 +17,9 @@ def forward(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scoring: Scorin
     queries, heads, _ = q.shape
     out = q.new_empty(queries, heads, v.shape[2])
     lse = q.new_empty(queries, heads, dtype=torch.float32)
-    _problem(q, k, v, out, lse, segments, scoring).forward()
+    if native.extension() not in segments.plans:
+        replay.call(segments.plans.clear)  # a replay finds other keys in the segments
+    replay.call(lambda: _problem(q, k, v, out, lse, segments, scoring).forward())
     return out, lse
 
 

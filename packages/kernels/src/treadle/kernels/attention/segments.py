@@ -17,8 +17,8 @@ class Segments:
     `keys[key_offsets[i]:key_offsets[i + 1]]`, in sequence order. Attention is causal and aligned
     bottom-right, so a segment has at least one query, and no more queries than keys.
 
-    Build one for each forward pass and give it to every layer: it keeps the plans made from it. Only a
-    CUDA decode step makes no plan, so only there may the tensors be overwritten between calls.
+    Build one for each forward pass and give it to every layer: it keeps the plans made from it. Its
+    tensors may be overwritten only between the replays of a recorded decode step.
     """
 
     query_offsets: Tensor  # [segments + 1], int32, on the device of the queries

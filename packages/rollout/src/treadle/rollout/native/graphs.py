@@ -1,4 +1,4 @@
-"""Replays decode steps from CUDA graphs, which spares the host hundreds of launches a step."""
+"""Replays recorded decode steps, which spares each step a thousand calls from Python."""
 
 import functools
 import itertools
@@ -10,17 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.kernels import Segments
+from treadle.kernels import Segments, record
 from treadle.rollout.native.scheduler import Pass
 from treadle.rollout.native.slots import SCRATCH
 
 logger = logging.getLogger(__name__)
 
 _FIRST_KEYS = 2**22  # the buffer of slots grows from here, at the price of capturing again
+_PATIENCE = 6  # steps, whose Python costs about as much as a recording on the CPU
+_CPU_ROWS = 64  # with more, the Python is a small part of a step
 
 Step = Callable[[], Tensor]
-# Records a step and returns what replays it, or None if the step cannot be recorded.
-Capture = Callable[[Step], Step | None]
+# Runs a step, and returns its result and what replays it, or None if the step cannot be recorded.
+Capture = Callable[[Step], tuple[Tensor, Step | None]]
 
 
 def bucket(rows: int) -> int:
@@ -33,23 +35,22 @@ class DecodeGraphs:
 
     def __init__(self, logits: Callable[[Tensor, Segments, Tensor], Tensor], device: torch.device) -> None:
         self._logits = logits
-        self._capture = capture_for(device)
+        self._capture = self._new_capture(device)
         self._keys = torch.empty(0, dtype=torch.int32, device=device)
         self._graphs: dict[int, tuple[Tensor, Step]] = {}
 
     def run(self, plan: Pass) -> Tensor | None:
         """The logits, until the next call; None unless a graph serves, which takes one token a job."""
         rows = len(plan.tokens)
-        if self._capture is None or rows != len(plan.ready):
+        if self._capture is None or rows != len(plan.ready) or (size := self._size(rows)) is None:
             return None
-        size = bucket(rows)
         # The rows that fill the bucket write to the scratch slot, and attend to it alone.
         spare = [SCRATCH] * (size - rows)
         paths = [*plan.paths, array("i", spare)]
         keys = torch.frombuffer(bytearray().join(paths), dtype=torch.int32)
         if len(keys) > len(self._keys):
             self._graphs.clear()
-            self._capture = capture_for(self._keys.device) or self._capture  # a pool ends with its graphs
+            self._capture = self._new_capture(self._keys.device) or self._capture  # a pool ends with them
             self._keys = self._keys.new_zeros(max(4 * len(keys), _FIRST_KEYS))
         self._keys[: len(keys)].copy_(keys, non_blocking=True)
 
@@ -57,13 +58,23 @@ class DecodeGraphs:
         table = torch.tensor([plan.tokens + spare, plan.positions + spare, plan.writes + spare, [*ends]])
         if size in self._graphs:
             self._graphs[size][0].copy_(table, non_blocking=True)
-        else:
-            static = table.to(self._keys.device)
-            if (replay := self._capture(functools.partial(self._step, static))) is None:
-                self._capture = None
-                return None
+            return self._graphs[size][1]()[:rows]
+        static = table.to(self._keys.device)
+        logits, replay = self._capture(functools.partial(self._step, static))
+        if replay:
             self._graphs[size] = (static, replay)
-        return self._graphs[size][1]()[:rows]
+        else:
+            self._capture = None
+        return logits[:rows]
+
+    def _new_capture(self, device: torch.device) -> Capture | None:
+        """The graphs of one capture share their memory, since only one runs at a time."""
+        if device.type != "cuda":
+            return None
+        return functools.partial(_capture, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device))
+
+    def _size(self, rows: int) -> int | None:
+        return bucket(rows)
 
     def _step(self, table: Tensor) -> Tensor:
         counting = torch.arange(table.shape[1] + 1, device=table.device)
@@ -72,25 +83,34 @@ class DecodeGraphs:
         return self._logits(table[:3], segments, counting[:-1])
 
 
-def capture_for(device: torch.device) -> Capture | None:
-    """The graphs of one capture share their memory, since only one runs at a time."""
-    if device.type != "cuda":
-        return None
-    return functools.partial(_capture, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device))
+class CpuGraphs(DecodeGraphs):
+    """Spare rows are dear on the CPU, so it holds one graph, of a size that has lasted a while."""
+
+    _rows = _lasted = 0
+
+    def _new_capture(self, device: torch.device) -> Capture:
+        return record
+
+    def _size(self, rows: int) -> int | None:
+        if rows != self._rows:
+            self._rows, self._lasted = rows, 0
+            self._graphs.clear()
+        self._lasted += 1
+        return rows if self._lasted > _PATIENCE and rows <= _CPU_ROWS else None
 
 
-def _capture(pool: Any, stream: torch.cuda.Stream, step: Step) -> Step | None:
+def _capture(pool: Any, stream: torch.cuda.Stream, step: Step) -> tuple[Tensor, Step | None]:
     # A step writes the same keys and values each time, so it can be rehearsed. The first run compiles.
     # The second finds out whether the model waits for the device, which would break off a capture.
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        step()
+        rehearsed = step()
         torch.cuda.set_sync_debug_mode("error")
         try:
             step()
         except RuntimeError as error:
             logger.warning("Decoding without CUDA graphs, which this model does not allow: %s", error)
-            return None
+            return rehearsed, None
         finally:
             torch.cuda.set_sync_debug_mode("default")
             stream.synchronize()
@@ -102,4 +122,4 @@ def _capture(pool: Any, stream: torch.cuda.Stream, step: Step) -> Step | None:
         graph.replay()
         return logits
 
-    return replay
+    return replay(), replay

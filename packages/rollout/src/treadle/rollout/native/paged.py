@@ -15,7 +15,7 @@ from torch import Tensor
 from treadle.engines.models import Pictures, packed_inputs, routers_of
 from treadle.kernels import Segments, attention
 from treadle.rollout.job import Job
-from treadle.rollout.native.graphs import DecodeGraphs
+from treadle.rollout.native.graphs import CpuGraphs, DecodeGraphs
 from treadle.rollout.native.scheduler import Pass, Scheduler
 
 if TYPE_CHECKING:
@@ -25,9 +25,13 @@ if TYPE_CHECKING:
 class PagedDecoder:
     """Prompts and single new tokens run together in one pass, so jobs join and leave at any step."""
 
-    def __init__(self, model: PreTrainedModel, cache_tokens: int, pass_tokens: int) -> None:
+    def __init__(
+        self, model: PreTrainedModel, cache_tokens: int, pass_tokens: int, *, compiled: bool
+    ) -> None:
         self._model = model
         self._device = model.device
+        # A recording on the CPU cannot see into compiled code.
+        self._new_graphs = CpuGraphs if self._device.type == "cpu" and not compiled else DecodeGraphs
         self._cache_tokens = cache_tokens
         self._pass_tokens = pass_tokens
         self._cache: list[tuple[Tensor, Tensor]] = []  # for each call of attention: [slots, heads, size]
@@ -40,7 +44,7 @@ class PagedDecoder:
         if free:
             self._cache.clear()
             self._routes = None
-            self._graphs = DecodeGraphs(self._logits, self._device)
+            self._graphs = self._new_graphs(self._logits, self._device)
 
     def step(self, jobs: Sequence[Job]) -> tuple[list[Job], Tensor]:
         plan = self._scheduler.plan(jobs)

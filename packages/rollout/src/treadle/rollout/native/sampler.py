@@ -83,8 +83,9 @@ class NativeSampler:
         self._vocabulary = self._model.get_input_embeddings().weight.shape[0]
         self._context = models.context_length(self._model.config)
         self.cache_tokens = self._options.cache_tokens or self._fitting_cache(longest or self._context)
-        self._decoder = self._new_decoder(self.cache_tokens)
-        if models.compiles(model, self._model):
+        compiled = models.compiles(model, self._model)
+        self._decoder = self._new_decoder(compiled=compiled)
+        if compiled:
             models.compile_blocks(self._model)
         elif self._device.type == "cpu" and not self._shares_base:
             self._store.freeze_linears(self._trial)
@@ -215,11 +216,11 @@ class NativeSampler:
         else:
             result.set_result(job.completion(outcome))
 
-    def _new_decoder(self, cache_tokens: int) -> Decoder:
+    def _new_decoder(self, *, compiled: bool) -> Decoder:
         pass_tokens = max(2048 if self._device.type == "cpu" else 16384, self._options.max_sequences)
-        return (PagedDecoder if models.packs(self._model) else PaddedDecoder)(
-            self._model, cache_tokens, pass_tokens
-        )
+        if models.packs(self._model):
+            return PagedDecoder(self._model, self.cache_tokens, pass_tokens, compiled=compiled)
+        return PaddedDecoder(self._model, self.cache_tokens, pass_tokens)
 
     def _fitting_cache(self, longest: int | None) -> int:
         fitting = int(

@@ -1,0 +1,98 @@
+"""Records a computation on the CPU and repeats it without its Python, as a CUDA graph does on a GPU."""
+
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_BLANKS = (torch.ops.aten.empty, torch.ops.aten.empty_like, torch.ops.aten.new_empty)
+_DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_HOST_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)  # no operator shows these
+
+
+def record(step: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor] | None]:
+    """The result of `step`, and what computes it again, in place, from what its inputs then hold.
+
+    The second is None if the values of a tensor decide a shape or reach Python. Call it in inference mode.
+    """
+    tape = _Tape()
+    token = _recording.set(tape)
+    try:
+        with tape, _HostReads(tape):
+            result = step()
+    finally:
+        _recording.reset(token)
+
+    def replay() -> Tensor:
+        for each in tape.calls:
+            each()
+        return result
+
+    return result, replay if tape.repeatable else None
+
+
+def call(kernel: Callable[..., object], *args: Any) -> None:
+    """Runs what writes to memory behind torch's back, so that a recording repeats it."""
+    kernel(*args)
+    if tape := _recording.get():
+        tape.calls.append(functools.partial(kernel, *args))
+
+
+class _Tape(TorchDispatchMode):
+    """Every tensor stays where it is, so views and allocations need no repeating."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Callable[[], object]] = []
+        self.repeatable = True
+        self._kept: list[object] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _is_composite(func):  # only its parts tell whether it copies
+            with self:
+                return func.decompose(*args, **kwargs)
+        result = func(*args, **kwargs)
+        self._kept.append(result)
+        if func.is_view or func.overloadpacket in _BLANKS:
+            return result
+        again = functools.partial(func, *args, **kwargs)
+        if _depends_on_data(func, args) or not isinstance(result, Tensor | tuple):
+            self.repeatable = False
+        elif func._schema.is_mutable:
+            self.calls.append(again)
+        elif isinstance(result, Tensor):
+            self.calls.append(lambda: result.copy_(again()))
+        else:
+            self.calls.append(lambda: torch._foreach_copy_(result, again()))
+        return result
+
+
+class _HostReads(TorchFunctionMode):
+    def __init__(self, tape: _Tape) -> None:
+        super().__init__()
+        self._tape = tape
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _HOST_READS:
+            self._tape.repeatable = False
+        return func(*args, **kwargs or {})
+
+
+@functools.cache
+def _is_composite(func: Any) -> bool:
+    return bool(func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd))
+
+
+def _depends_on_data(func: Any, args: Any) -> bool:
+    if func is torch.ops.aten.index.Tensor:  # it has the tag for the sake of masks
+        return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+    return not _DATA_DEPENDENT.isdisjoint(func.tags)
+
+
+_recording: ContextVar[_Tape | None] = ContextVar("recording", default=None)

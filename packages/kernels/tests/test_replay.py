@@ -1,0 +1,54 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from treadle.kernels import FrozenLinear, Segments, attention, record, rms_norm, rotary, swiglu
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@torch.inference_mode()
+def test_a_replay_computes_with_what_the_inputs_now_hold(implementation, dtype):
+    torch.manual_seed(0)
+    x, cache, gain = (torch.randn(shape).to(dtype) for shape in [(2, 24), (9, 1, 8), (24,)])
+    layer = FrozenLinear(torch.randn(40, 24).to(dtype) / 5, None)
+    keys, offsets = torch.tensor([0, 1, 2, 3, 4]).int(), torch.tensor([0, 2, 5]).int()
+
+    def step():
+        wide = layer(rms_norm(x, gain, 1e-6))
+        q = swiglu(wide[:, :16], wide[:, 16:32]).view(2, 2, 8).transpose(0, 1).contiguous()
+        q = rotary(q, x[:, :8].cos(), x[:, :8].sin())
+        cache.index_copy_(0, keys[:2].long(), wide[:, None, 32:])
+        segments = Segments(torch.arange(3).int(), offsets, keys, 1, 5)
+        found = attention(q, cache, cache, segments, scale=0.5).flatten(1)
+        return F.layer_norm(found, [16])[keys[:2] % 2] + torch.zeros(16).add_(1)
+
+    result, replay = record(step)
+    assert torch.equal(result, step())
+    assert (replay is None) == (implementation == "pytorch")  # whose attention reads the offsets
+    for turn in range(3) if replay else ():
+        x.normal_()
+        keys.copy_(torch.randperm(9)[:5])
+        offsets[1] = 1 + turn
+        assert torch.equal(replay(), step())
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: x * x.sum().item(),
+        lambda x: x if x[0] > 0 else -x,
+        lambda x: x * x.tolist()[0],
+        lambda x: x * float(x.numpy()[0]),
+        lambda x: x[x > 0],
+        lambda x: torch.where(x > 0)[0],
+        lambda x: x.unique(),
+        lambda x: x.repeat_interleave((x > 0).long()),
+        lambda x: x * torch.equal(x, x.abs()),
+    ],
+)
+@torch.inference_mode()
+def test_what_depends_on_values_is_run_and_not_repeated(step):
+    x = torch.tensor([1.0, -2.0, 3.0])
+    result, replay = record(lambda: step(x))
+    assert torch.equal(result, step(x))
+    assert replay is None

@@ -31,12 +31,12 @@ def replays(monkeypatch):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gpt2", "qwen3_moe"])
 def test_the_cpus_replays_give_the_very_same_completions(family, dtype, replays, monkeypatch):
-    requests = make_requests(5, max_tokens=30, temperature=3.0)
-    replayed = generate(make_sampler(family, dtype=dtype), requests)
+    requests = [*make_requests(2, max_tokens=30), *make_requests(5, max_tokens=15)[2:]]
+    replayed = generate(make_sampler(family, dtype=dtype, endless=True), requests)
     if family in ("llama", "qwen3", "gemma2") and native.extension():  # the others may read values in Python
-        assert len(replays) > 10
+        assert replays == [5] * 7 + [2] * 8
     monkeypatch.setattr(graphs, "_CPU_ROWS", 0)
-    assert generate(make_sampler(family, dtype=dtype), requests) == replayed
+    assert generate(make_sampler(family, dtype=dtype, endless=True), requests) == replayed
 
 
 def test_replays_follow_new_weights(replays):

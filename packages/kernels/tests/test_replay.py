@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from treadle.kernels import FrozenLinear, Segments, attention, record, rms_norm, rotary, swiglu
+from treadle.kernels import FrozenLinear, Segments, attention, native, record, rms_norm, rotary, swiglu
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -30,6 +30,17 @@ def test_a_replay_computes_with_what_the_inputs_now_hold(implementation, dtype):
         keys.copy_(torch.randperm(9)[:5])
         offsets[1] = 1 + turn
         assert torch.equal(replay(), step())
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+@torch.inference_mode()
+def test_a_replay_repeats_onednns_packed_product(monkeypatch):
+    monkeypatch.setattr(native, "extension", lambda: None)
+    x, weight, bias = torch.randn(3, 24), torch.randn(40, 24), torch.randn(40)
+    layer = FrozenLinear(weight, bias)
+    _, replay = record(lambda: layer(x))
+    x.normal_()
+    torch.testing.assert_close(replay(), F.linear(x, weight, bias))
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from test_engine import (
     pair_batch,
     plain_imitation,
     plain_pair_results,
+    sent,
 )
 from test_experts import routed_batch
 from test_score import RANKED, pairs, plain_ranking
@@ -80,17 +81,6 @@ def saved(folder):
 def gradients(folder):
     """Adam's first moment is a tenth of them after one step, and linear in them after any."""
     return {name: 10 * value for name, value in saved(folder).items() if name.endswith(".exp_avg")}
-
-
-def sent(engine):
-    class Keep:
-        def send(self, tensors):
-            self.tensors = {name: tensor.clone() for name, tensor in tensors}
-
-    weights = engine.manifest(Keep())
-    engine.send(weights)
-    assert list(weights.shapes.items()) == [(n, t.shape) for n, t in weights.transport.tensors.items()]
-    return weights.transport.tensors
 
 
 def bits(tensors):

@@ -65,6 +65,17 @@ def gradients(engine, batch, loss=WEIGHTED):
     return {name: 10 * state["exp_avg"] for name, state in engine.backend.optimizer.state().items()}, metrics
 
 
+def sent(engine):
+    class Keep:
+        def send(self, tensors):
+            self.tensors = {name: tensor.clone() for name, tensor in tensors}
+
+    weights = engine.manifest(Keep())
+    engine.send(weights)
+    assert list(weights.shapes.items()) == [(n, t.shape) for n, t in weights.transport.tensors.items()]
+    return weights.transport.tensors
+
+
 def assert_matches_plain_transformers(engine, path):
     batch, model = make_batch(), tiny_models.plain(path)
     logp, entropy = plain_outputs(model, batch, temperature=0.7)

@@ -30,6 +30,7 @@ from test_engine import (
     plain_imitation,
     plain_outputs,
     plain_pair_results,
+    sent,
 )
 from test_experts import plain_replay, routed_batch
 from test_lora import TIED_HEAD, peft_gradients
@@ -96,17 +97,6 @@ def whole_state(engine):
 
 def whole_gradients(engine):
     return {name: 10 * value for (name, key), value in whole_state(engine).items() if key == "exp_avg"}
-
-
-def sent(engine):
-    class Keep:
-        def send(self, tensors):
-            self.tensors = {name: tensor.clone() for name, tensor in tensors}
-
-    weights = engine.manifest(Keep())
-    engine.send(weights)
-    assert list(weights.shapes.items()) == [(n, t.shape) for n, t in weights.transport.tensors.items()]
-    return weights.transport.tensors
 
 
 def infer_and_update(_, path, rows, idle, options):

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from pathlib import Path
 
-import safetensors
 import torch
 from torch import Tensor
 
@@ -48,18 +47,13 @@ class AdaptedWeights:
     def export(self, path: Path, generation_config: object, *, writes: bool) -> None:
         if self._exports_adapter:
             tensors = dict(self.tensors(torch.float32, merged=False))
-            try:
-                if writes:
+            if writes:
+                with export.writing(path):
                     self._adapter.write(tensors, self._options.path, path)
-            except safetensors.SafetensorError as error:
-                raise OSError(f"cannot write {path}: {error}") from error
             return
-        state = self._plain.state_dict(keep_vars=True)
-        first = {tensor: name for name, tensor in reversed(state.items())}
         merged = (
             (name, self._adapter.merged(name, self._exact).to(tensor.dtype))
-            for name, tensor in state.items()
-            if first[tensor] == name
+            for name, tensor in export.distinct_state(self._plain).items()
         )
         self._plain.generation_config = generation_config
         lend(merged, lambda parts: export.write_in_parts(self._plain, parts, path) if writes else None)

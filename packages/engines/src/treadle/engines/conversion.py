@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import safetensors
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from treadle.engines import export, models
 from treadle.engines.stored import BaseWeights, SavedWeights
@@ -44,17 +43,17 @@ def convert_checkpoint(
     adapter = models.Adapter(model, options) if options.has_adapter else None
     _check_fit(saved.shapes, model, options, checkpoint)
     path.mkdir(parents=True, exist_ok=True)
-    try:
+    with export.writing(path):
         if adapter and options.lora_export == "adapter" and not classifier:
             adapter.write({name: saved.read(name).to(dtype) for name in saved.shapes}, options.path, path)
             return
         # A file with an output layer of its own trains it apart, whatever the config says.
-        untied = adapter.on_tied_head if adapter else bool(saved.shapes.keys() & _later_names(model))
+        tied = model.state_dict().keys() - export.distinct_state(model).keys()
+        untied = adapter.on_tied_head if adapter else bool(saved.shapes.keys() & tied)
         plain = models.empty_model(options, untied=untied, classifier=classifier)
         if not classifier:
             plain.generation_config = models.generation_config(options)
-        later = _later_names(plain)
-        names = [name for name in plain.state_dict() if name not in later]
+        names = list(export.distinct_state(plain))
         with tempfile.TemporaryDirectory(dir=path) as scratch:
             frozen = {name for name in names if name not in saved.shapes}
             # An engine holds what is frozen in the precision of compute.
@@ -64,7 +63,7 @@ def convert_checkpoint(
                 if frozen
                 else None
             )
-            small = _quantized_names(plain) if options.quantize else set()
+            small = {f"{name}.weight" for name in models.quantizable(plain)} if options.quantize else set()
 
             def exact(name: str) -> Tensor:
                 if name in saved.shapes:
@@ -80,8 +79,6 @@ def convert_checkpoint(
                     yield name, tensor.to(_dtype_of(name, tensor, plain, dtype))
 
             export.write_in_parts(plain.to(dtype), tensors(), path)
-    except safetensors.SafetensorError as error:
-        raise OSError(f"cannot write {path}: {error}") from error
 
 
 def _check_fit(
@@ -96,20 +93,6 @@ def _check_fit(
         raise UserError(
             f"model.path: {checkpoint} was not trained from {options.path}: {odd[0]} does not fit."
         )
-
-
-def _later_names(model: PreTrainedModel) -> set[str]:
-    """Of tensors that have several, as tied ones do: all but the first."""
-    state = model.state_dict(keep_vars=True)
-    first = {tensor: name for name, tensor in reversed(state.items())}
-    return {name for name, tensor in state.items() if first[tensor] != name}
-
-
-def _quantized_names(model: PreTrainedModel) -> set[str]:
-    inside = {module for block in models.blocks_of(model) for module in block.modules()}
-    return {
-        f"{n}.weight" for n, layer in model.named_modules() if type(layer) is nn.Linear and layer in inside
-    }
 
 
 def _through_4_bits(weight: Tensor) -> Tensor:

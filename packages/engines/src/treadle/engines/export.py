@@ -19,6 +19,22 @@ if TYPE_CHECKING:
 _FILE_BYTES = 2**30  # a file ends with the first block that takes it past this
 
 
+def distinct_state(model: PreTrainedModel) -> dict[str, Tensor]:
+    """The tensors that a folder holds. One that has several names, as a tied one does, keeps the first."""
+    state = model.state_dict(keep_vars=True)
+    first = {tensor: name for name, tensor in reversed(state.items())}
+    return {name: tensor for name, tensor in state.items() if first[tensor] == name}
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """safetensors reports a full disk with an exception of its own."""
+    try:
+        yield
+    except safetensors.SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from error
+
+
 def write_whole(model: PreTrainedModel, masters: Mapping[Tensor, Tensor], path: Path) -> None:
     """`masters` replace the parameters that they are listed under."""
     rounded = {parameter: parameter.data for parameter in masters}
@@ -81,10 +97,9 @@ def _saving(model: PreTrainedModel, path: Path) -> Iterator[None]:
         # Some versions of transformers refuse to save a generation config that they load.
         model.generation_config = generation and type(generation)()
         path.mkdir(parents=True, exist_ok=True)
-        yield
+        with writing(path):
+            yield
         if generation:
             generation.to_json_file(path / "generation_config.json")
-    except safetensors.SafetensorError as error:
-        raise OSError(f"cannot write {path}: {error}") from error
     finally:
         model.generation_config = generation

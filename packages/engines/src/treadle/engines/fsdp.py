@@ -128,11 +128,9 @@ class FsdpBackend(Backend):
                 if self._ranks.replicas.rank == 0:
                     self._adapted.export(path, getattr(model, "generation_config", None), writes=writes)
             elif self._sharding:
-                first = {tensor: name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
-                named = [(n, t) for n, t in model.state_dict(keep_vars=True).items() if first[t] == n]
                 if self._ranks.replicas.rank == 0:
                     lend(
-                        self._whole(named, None),
+                        self._whole(export.distinct_state(model).items(), None),
                         lambda tensors: export.write_in_parts(model, tensors, path) if writes else None,
                     )
             elif writes:

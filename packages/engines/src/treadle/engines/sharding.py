@@ -6,8 +6,6 @@ import collections
 import contextlib
 import ctypes
 import functools
-import os
-import threading
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +15,7 @@ from torch import Tensor, nn
 from treadle.engines import models
 from treadle.engines.lockstep import Counted, Lockstep, all_gather, reduce_scatter
 from treadle.engines.ranks import Group
+from treadle.engines.reading import as_each_loads
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -50,21 +49,17 @@ class Sharding:
     ) -> PreTrainedModel:
         """`models.read_model`, with each parameter cut as soon as transformers has converted it."""
         config = models.load_config(options, classifier=classifier).get_text_config()
-        thread = threading.current_thread()
 
-        def cut(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-            loaded = getattr(module, name, None) is not None and not parameter.is_meta
-            if threading.current_thread() is not thread or not loaded or parameter in self._lengths:
-                return
+        def cut(module: nn.Module, _: str, parameter: nn.Parameter) -> None:
             # transformers goes on to compare and index the embeddings.
             embeds = isinstance(module, nn.Embedding) or parameter.shape[:1] == (config.vocab_size,)
-            if parameter.dim() and not embeds:
+            if parameter.dim() and not embeds and parameter not in self._lengths:
                 self._lengths[parameter] = len(parameter)
                 size = self._shard_length(len(parameter))
                 parameter.data = _padded(parameter.data[self._group.rank * size :][:size], size)
                 _trim_heap()
 
-        with nn.modules.module.register_module_parameter_registration_hook(cut), one_tensor_at_a_time():
+        with as_each_loads(cut):
             return models.read_model(options, dtype, classifier=classifier)
 
     @contextlib.contextmanager
@@ -239,17 +234,3 @@ def _padded(rows: Tensor, length: int) -> Tensor:
     padded = rows.new_zeros(length, *rows.shape[1:])
     padded[: len(rows)] = rows
     return padded
-
-
-@contextlib.contextmanager
-def one_tensor_at_a_time() -> Iterator[None]:
-    """Or else transformers' threads read the whole model ahead."""
-    variable = "HF_DEACTIVATE_ASYNC_LOAD"
-    before = os.environ.get(variable)
-    os.environ[variable] = "1"
-    try:
-        yield
-    finally:
-        os.environ.pop(variable, None)
-        if before is not None:
-            os.environ[variable] = before

@@ -1,17 +1,16 @@
 """Gives the tensors of a checkpoint, or of a model's own files, one at a time."""
 
 import functools
-import threading
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from treadle.engines import models
-from treadle.engines.sharding import one_tensor_at_a_time
+from treadle.engines.reading import read_hollow
 from treadle.protocol import UserError
 
 _PREFIX = "weights.model."
@@ -60,10 +59,7 @@ class SavedWeights:
 
 
 class BaseWeights:
-    """Those of a model's tensors that are `wanted`. They wait in `folder`, a file each.
-
-    transformers converts a family's files only as a whole, and in an order of its own.
-    """
+    """Those of a model's tensors that are `wanted`. They wait in `folder`, a file each."""
 
     def __init__(
         self,
@@ -75,15 +71,7 @@ class BaseWeights:
         *,
         classifier: bool,
     ) -> None:
-        parents: dict[nn.Module, tuple[nn.Module, str]] = {}
         files: dict[Tensor, Path] = {}
-        thread = threading.current_thread()
-
-        def prefix(module: nn.Module) -> str:
-            return f"{prefix(parents[module][0])}{parents[module][1]}." if module in parents else ""
-
-        def in_block(module: nn.Module) -> bool:
-            return isinstance(module, nn.ModuleList) or (module in parents and in_block(parents[module][0]))
 
         def park(tensor: Tensor) -> Path:
             if tensor not in files:
@@ -91,28 +79,13 @@ class BaseWeights:
                 safetensors.torch.save_file({"": tensor.detach().contiguous()}, files[tensor])
             return files[tensor]
 
-        def on_module(parent: nn.Module, name: str, module: nn.Module) -> None:
-            parents[module] = parent, name
+        def see(name: str, parameter: Tensor) -> None:
+            tick()
+            if name in wanted:
+                park(parameter)
 
-        def on_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-            loaded = getattr(module, name, None) is not None and not parameter.is_meta
-            # transformers goes on to compare the embeddings, and to fill a new head.
-            if threading.current_thread() is thread and loaded and in_block(module):
-                tick()
-                if prefix(module) + name in wanted:
-                    park(parameter)
-                parameter.data = parameter.new_zeros(()).expand(parameter.shape)
-
-        hooks = nn.modules.module
-        with (
-            hooks.register_module_module_registration_hook(on_module),
-            hooks.register_module_parameter_registration_hook(on_parameter),
-            one_tensor_at_a_time(),
-        ):
-            state = models.read_model(options, dtype, classifier=classifier).state_dict(keep_vars=True)
-        self._files = {name: park(state[name]) for name in wanted}
-        for tensor in state.values():  # the model is freed only when its cycles are collected
-            tensor.data = tensor.new_empty(0)
+        state = read_hollow(options, dtype, see, classifier=classifier).state_dict(keep_vars=True)
+        self._files = {name: park(state[name]) for name in wanted}  # only buffers are not parked yet
 
     def take(self, name: str) -> Tensor:
         """Each is given once."""

@@ -8,9 +8,10 @@ from treadle.protocol.generation import Completion, Request, Sampling, StopReaso
 from treadle.protocol.images import Image
 from treadle.protocol.loss import Loss, Metrics
 from treadle.protocol.options import option
-from treadle.protocol.weights import Bucket, SameProcess, Transport, Weights, buckets
+from treadle.protocol.weights import BUCKET_BYTES, Bucket, SameProcess, Transport, Weights, as_bytes, buckets
 
 __all__ = [
+    "BUCKET_BYTES",
     "Broadcast",
     "Bucket",
     "Completion",
@@ -26,6 +27,7 @@ __all__ = [
     "Transport",
     "UserError",
     "Weights",
+    "as_bytes",
     "buckets",
     "listening_store",
     "on_compute_thread",

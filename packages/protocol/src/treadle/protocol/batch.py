@@ -244,9 +244,7 @@ class DataProto:
                 {name: values[start:stop] for name, values in self.row_fields.items()},
             )
         chosen = rows.numpy(force=True) if isinstance(rows, Tensor) else rows
-        index = np.array(
-            np.arange(len(self))[chosen], ndmin=1
-        )  # a copy, since torch takes no negative strides
+        index = np.array(np.arange(len(self))[chosen], ndmin=1)  # a copy: torch takes no negative strides
         lengths = self.lengths[index]
         offsets = _offsets(lengths)
         runs = Runs(self.offsets[index], offsets[:-1], lengths, int(offsets[-1]))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from treadle.protocol.compute import on_compute_thread
 from treadle.protocol.errors import SamplerLost
-from treadle.protocol.weights import BUCKET_BYTES, Bucket, buckets
+from treadle.protocol.weights import BUCKET_BYTES, Bucket, as_bytes, buckets
 
 _TIMEOUT = datetime.timedelta(minutes=30)
 
@@ -51,11 +51,10 @@ class Broadcast:
 
     def send(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         for bucket in buckets(tensors, self.bucket_bytes):
-            # Wider types come first, so that each tensor is aligned.
-            entries = sorted(bucket.items(), key=lambda entry: -entry[1].itemsize)
-            layout = json.dumps([(name, value.shape, str(value.dtype)) for name, value in entries])
-            self._send(torch.frombuffer(bytearray(layout.encode()), dtype=torch.uint8))
-            self._send(torch.cat([value.reshape(-1).view(torch.uint8) for _, value in entries]))
+            layout, data = as_bytes(bucket)
+            self._send(torch.frombuffer(bytearray(json.dumps(layout).encode()), dtype=torch.uint8))
+            self._send(data)
+            del data  # or else two buckets are held while the next is joined
         self._pass(0, torch.tensor([-1]))
 
     async def receive(self) -> AsyncIterator[Bucket]:
@@ -67,7 +66,7 @@ class Broadcast:
             return {}
         bucket, start = {}, 0
         for name, shape, dtype_name in json.loads(layout.cpu().numpy().tobytes()):
-            dtype = getattr(torch, dtype_name.removeprefix("torch."))
+            dtype = getattr(torch, dtype_name)
             end = start + torch.Size(shape).numel() * dtype.itemsize
             bucket[name], start = data[start:end].view(dtype).view(shape), end
         return bucket

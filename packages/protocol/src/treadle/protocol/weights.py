@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 Bucket = Mapping[str, Tensor]  # a layer's weight and bias are in the same one
@@ -41,6 +42,13 @@ def buckets(tensors: Iterable[tuple[str, Tensor]], limit: int = BUCKET_BYTES) ->
         bucket[name], size, last_layer = tensor, size + tensor.nbytes, layer
     if bucket:
         yield bucket
+
+
+def as_bytes(bucket: Bucket) -> tuple[list[tuple[str, torch.Size, str]], Tensor]:
+    """The name, shape and type of each tensor, and all their bytes in that order."""
+    entries = sorted(bucket.items(), key=lambda entry: -entry[1].itemsize)  # so that each is aligned
+    layout = [(name, value.shape, str(value.dtype).removeprefix("torch.")) for name, value in entries]
+    return layout, torch.cat([value.detach().reshape(-1).view(torch.uint8) for _, value in entries])
 
 
 class SameProcess:

@@ -20,13 +20,13 @@ from treadle.engines.megatron import settings
 from treadle.engines.megatron.boxes import Boxes
 from treadle.engines.megatron.mapping import Piece, shares_of
 from treadle.engines.megatron.optimizer import DistributedOptimizer
-from treadle.engines.megatron.reading import read_hollow
 from treadle.engines.megatron.stage import Stage
 from treadle.engines.memory import Costs, MemoryPlan
 from treadle.engines.network import HeadKind
 from treadle.engines.options import EngineOptions, TrainOptions
 from treadle.engines.packing import MicroBatch, filler
 from treadle.engines.ranks import Group, Ranks
+from treadle.engines.reading import read_hollow
 from treadle.engines.sharding import local
 from treadle.engines.ulysses import Ulysses
 from treadle.protocol import UserError
@@ -155,8 +155,9 @@ class MegatronBackend(Backend):
             if trains and key in self._trainable
         }
 
+        @torch.no_grad()
         def take(name: str, tensor: Tensor) -> None:
-            for key, piece in self._pieces.get(name, ()):
+            for key, piece in self._pieces.get(f"model.{name}", ()):
                 self._shares[key].parameter.detach()[piece.own].copy_(tensor[piece.whole])
                 if key in masters:
                     masters[key][piece.own].copy_(tensor[piece.whole])

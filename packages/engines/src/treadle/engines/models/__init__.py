@@ -21,7 +21,7 @@ from treadle.engines.models.loading import (
     stop_ids,
     with_score_head,
 )
-from treadle.engines.models.lora import Adapter
+from treadle.engines.models.lora import Adapter, quantizable
 from treadle.engines.models.probing import agree, probe_tokens
 from treadle.engines.models.processing import ImageProcessor
 from treadle.engines.models.routing import Routed, Routers, has_experts, routed_layers, routers_of
@@ -61,6 +61,7 @@ __all__ = [
     "packs",
     "place",
     "probe_tokens",
+    "quantizable",
     "read_model",
     "read_placed",
     "routed_layers",

@@ -39,16 +39,18 @@ def on_shared_base(key: Hashable, read: Callable[[], PreTrainedModel]) -> PreTra
     return model
 
 
+def quantizable(model: PreTrainedModel) -> list[str]:
+    """The names of the blocks' plain linear layers."""
+    inside = {module for block in blocks_of(model) for module in block.modules()}
+    return [name for name, layer in model.named_modules() if type(layer) is nn.Linear and layer in inside]
+
+
 def quantize(model: PreTrainedModel, device: torch.device) -> None:
     """Moves the linear layers of the blocks to `device` in 4 bits, one at a time."""
     import bitsandbytes as bnb  # an extra
 
-    inside = {module for block in blocks_of(model) for module in block.modules()}
-    if not (
-        names := [n for n, layer in model.named_modules() if type(layer) is nn.Linear and layer in inside]
-    ):
+    if not (names := quantizable(model)):
         raise UserError(f"model.quantize: the blocks of {type(model).__name__} have no plain linear layers.")
-    inside.clear()
     for name in names:
         layer = model.get_submodule(name)
         with torch.device("meta"):

@@ -76,9 +76,8 @@ def _describe(function: Callable[..., Any], options: dict[str, Any]) -> dict[str
     taken = [name for name in options if takes_any or name in named]
     names = [name for name in named if name not in taken]
     kind = "batched" if "solution_strs" in names else "single"
-    if {"prompts", "completions", "completion_ids"} & {*names} and not {"solution_str", "solution_strs"} & {
-        *names
-    }:
+    has_solution = "solution_str" in names or "solution_strs" in names
+    if {"prompts", "completions", "completion_ids"} & {*names} and not has_solution:
         kind = "trl"
     return {
         "kind": kind,

@@ -221,8 +221,7 @@ async def _bubblewrap(options: SandboxOptions) -> AsyncIterator[asyncio.subproce
         assert process.stdin
         process.stdin.close()
         with contextlib.suppress(ProcessLookupError):
-            if (
-                process.returncode is None
-            ):  # the group, as a sandbox that is starting does not yet die with it
+            # The whole group, as a sandbox that is starting does not yet die with its parent.
+            if process.returncode is None:
                 os.killpg(process.pid, signal.SIGKILL)
         await process.wait()

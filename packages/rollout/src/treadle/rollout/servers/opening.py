@@ -141,9 +141,8 @@ def _placements(
         ids = sorted(ids, key=int)
     each = options.devices // options.servers
     visible = [list(ids[first : first + each]) for first in range(0, options.devices, each)]
-    if (
-        device.type == "cuda"
-    ):  # a server computes on its first GPUs, and CUDA IPC needs it to see the engine's
+    # A server computes on its first GPUs, and CUDA IPC needs it to see the engine's.
+    if device.type == "cuda":
         for own in visible[1:]:
             own.append(ids[0])
     return [network | {variable: ",".join(own)} for own in visible]

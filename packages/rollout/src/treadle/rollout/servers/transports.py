@@ -21,12 +21,11 @@ import torch
 from torch import Tensor
 
 from treadle.engines.models import ModelOptions
-from treadle.protocol import Bucket, SamplerLost, UserError, buckets, listening_store
+from treadle.protocol import BUCKET_BYTES, Bucket, SamplerLost, UserError, as_bytes, buckets, listening_store
 from treadle.rollout.backends import SamplerOptions
 from treadle.rollout.servers.model import Outline
 from treadle.rollout.servers.plugin.treadle_plugin import Channel, Link, channel_of, share_cuda
 
-BUCKET_BYTES = 2**28
 _LAG_SECONDS = 60
 
 
@@ -79,9 +78,7 @@ class ToServers:
             channel.store.set(f"{self.update}/{posted}", "{}")
 
     def _pass(self, channel: Channel, key: str, bucket: Bucket) -> None:
-        entries = sorted(bucket.items(), key=lambda entry: -entry[1].itemsize)  # so that each is aligned
-        data = torch.cat([value.detach().reshape(-1).view(torch.uint8) for _, value in entries])
-        layout = [(name, value.shape, str(value.dtype).removeprefix("torch.")) for name, value in entries]
+        layout, data = as_bytes(bucket)
         with self._offer(data) as whereabouts, _reaching_servers():
             channel.store.set(key, json.dumps({"layout": layout, **whereabouts}))
             carrier = channel.join(data.device) if self.way == "broadcast" else None

@@ -1,12 +1,13 @@
 """Rows with images, against plain transformers with one row at a time."""
 
+import numpy as np
 import pytest
 import tiny_vision
 import torch
 from test_engine import CPU, WEIGHTED, gradients
 
 from treadle.engines import Engine, ModelOptions, TrainOptions, models
-from treadle.protocol import DataProto
+from treadle.protocol import DataProto, Image
 
 CLOSE = {"rtol": 1e-3, "atol": 3e-4}
 
@@ -75,6 +76,15 @@ def test_a_frozen_tower_stays_and_sees_each_image_once_and_a_sampled_placeholder
     assert {name for name in before if before[name].equal(after[name])} == {
         n for n in before if "visual" in n
     }
+
+
+def test_a_slice_of_a_pass_shows_the_tower_only_its_own_images():
+    images = [Image(key, 1, [1] * size, {}) for key, size in enumerate([2, 3, 4, 2])]
+    marked = models.mark_images(np.ones(11), [images[index] for index in (0, 3, 1, 2)])
+    _, pictures = models.Pictures.unmark(marked, images)
+    part = pictures.between(3, 6)  # the end of the last image, and the start of the second
+    assert part.images == [images[1], images[3]]
+    assert (part.places.tolist(), part.parts.tolist()) == ([0, 1, 2], [4, 0, 1])
 
 
 def test_a_row_that_is_cut_inside_its_image_is_refused():

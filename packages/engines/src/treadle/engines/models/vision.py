@@ -7,6 +7,7 @@ compares tokens, such as a prefix tree, then tells images apart, and any slice o
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -85,9 +86,15 @@ class Pictures:
         return np.where(marked < 0, shown[0].placeholder, marked), cls(shown, places, starts[which] + parts)
 
     def between(self, start: int, end: int) -> Pictures | None:
-        """Those of a slice of the positions."""
+        """Those of a slice of the positions. It has only the images that it shows."""
         kept = (self.places >= start) & (self.places < end)
-        return Pictures(self.images, self.places[kept] - start, self.parts[kept]) if kept.any() else None
+        if not kept.any():
+            return None
+        parts, sizes = self.parts[kept], np.array([image.size for image in self.images])
+        owners = np.searchsorted(sizes.cumsum(), parts, side="right")
+        shown = np.isin(np.arange(len(sizes)), owners)
+        images = list(itertools.compress(self.images, shown))
+        return Pictures(images, self.places[kept] - start, parts - (sizes * ~shown).cumsum()[owners])
 
     def features(self, model: PreTrainedModel, device: torch.device) -> tuple[Tensor, Tensor]:
         """The places, and `[levels, places, width]`.

@@ -25,12 +25,15 @@ class Pretence:
         self.missed = 0  # aborts to miss
         self.heeds_names = True
         self.hangs = False
+        self.refusals = []  # statuses for the next requests
         self.app = web.Application()
         self.app.router.add_route("*", "/{route:.*}", self.answer)
 
     async def answer(self, request):
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
             return web.Response(status=401)
+        if self.refusals:
+            return web.Response(status=self.refusals.pop())
         if self.hangs:
             await asyncio.Future()
         body = await request.json() if request.can_read_body else {}

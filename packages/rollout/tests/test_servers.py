@@ -329,6 +329,23 @@ def test_a_server_that_hangs_or_never_resets_its_cache_is_lost(monkeypatch, faul
         run(main())
 
 
+def test_a_server_is_still_watched_after_it_refuses_a_health_check(monkeypatch):
+    server = pretend_vllm.Pretence()
+
+    async def main():
+        async with serving(server) as urls, opened(urls=urls) as sampler:
+            monkeypatch.setattr(opening, "_STRIKES", 1)
+            server.refusals = [429, 401]
+            while server.refusals:  # noqa: ASYNC110
+                await asyncio.sleep(0.3)
+            monkeypatch.setattr(opening, "_PATIENCE", 0.01)
+            server.hangs = True
+            await sampler.abort()
+
+    with pytest.raises(SamplerLost, match="gave no answer"):
+        run(asyncio.wait_for(main(), 60))
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe", "qwen3_5_text"])
 def test_weights_go_out_one_by_one_in_the_form_of_a_checkpoint(family):
     path = tiny_models.folder(family)

@@ -235,7 +235,10 @@ async def _watch(
         await asyncio.sleep(1)
         if fault := _ended(process):
             break
-        fault = await _health(client, kind)
+        try:
+            fault = await _health(client, kind)
+        except (Refused, UserError):  # a refusal, such as a proxy's rate limit, is an answer too
+            fault = None
         strikes = strikes + 1 if fault else 0
     await sampler.close(
         f"The server at {client.url} is lost. {fault}" + (f" See {process.log}" if process else "")

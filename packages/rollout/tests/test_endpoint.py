@@ -71,6 +71,7 @@ def test_a_rewritten_history_starts_a_row_and_the_old_one_can_go_on():
     outcome = succeeded(play(script, function=agent))
     one, two, three = script.replies
     assert [sampled(row) for row in outcome.rows] == [one + three, two]
+    assert [row.turns for row in outcome.rows] == [[0, 2], [1]]
     assert "A summary." in script.shown(1)
     assert (outcome.score, outcome.response) == (None, "three")
 

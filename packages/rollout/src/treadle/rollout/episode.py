@@ -11,7 +11,7 @@ from treadle.rollout.sampler import Sampler
 
 @dataclass
 class Transcript:
-    """The tokens of an episode, with who wrote each. The lists have an entry for every token."""
+    """The tokens of an episode, with who wrote each. The first four lists have an entry for each."""
 
     tokens: list[int] = field(default_factory=list)
     sampled: list[bool] = field(default_factory=list)
@@ -20,6 +20,7 @@ class Transcript:
     stop_reason: StopReason | None = None
     routes: np.ndarray | None = field(default=None, compare=False)  # of the first tokens, for router replay
     images: Sequence[Image] = ()
+    turns: list[int] = field(default_factory=list, compare=False)  # for each reply, its place in the episode
 
     def observe(self, tokens: Sequence[int]) -> None:
         """Appends tokens that the model is shown."""

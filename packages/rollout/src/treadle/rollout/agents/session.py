@@ -80,7 +80,7 @@ class Session:
             )
         room = min(filter(None, [self._left, context - len(tokens), self._options.turn_tokens, max_tokens]))
         sampling = replace(self._sampling, max_tokens=room, stop=(*self._sampling.stop, *stop))
-        self.turns += 1
+        turn, self.turns = self.turns, self.turns + 1
         request = Request(tokens, sampling, self._seeds.getrandbits(63), affinity=self._affinity)
         try:
             completion = await self._sampler.generate(request)
@@ -96,6 +96,7 @@ class Session:
             conversation.row = row
         row.observe(shown)
         row.act(completion)
+        row.turns.append(turn)
 
         whole = completion.stop_reason == "stop"  # half a call is not run
         reply = self.chat.read(tokens, completion.tokens, tools if whole else (), stop)

@@ -5,7 +5,7 @@ import tiny_models
 import torch
 from test_engine import CPU, WEIGHTED, gradients, make_batch, plain_outputs
 
-from treadle.engines import Engine, EngineOptions, ModelOptions, TrainOptions
+from treadle.engines import Engine, EngineOptions, ModelOptions, TrainOptions, models
 from treadle.protocol import Loss, UserError
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
@@ -81,6 +81,23 @@ def test_roles_share_one_base_and_the_reference_keeps_the_starting_adapter(tmp_p
     )
     reference.load(tmp_path, optimizer=False)
     assert logp_of(reference).equal(logp_of(actor))
+
+
+def test_an_adapter_brings_the_chat_template_that_it_was_saved_with(tmp_path):
+    options = ModelOptions(path=tiny_models.folder(), lora_adapter=str(tmp_path))
+    tokenizer = models.load_tokenizer(options)
+    assert tokenizer.chat_template == tiny_models.CHAT_TEMPLATE
+    tokenizer.chat_template = "{{ messages[0].content }}="
+    tokenizer.save_pretrained(tmp_path)
+    assert models.load_tokenizer(options).chat_template == tokenizer.chat_template
+
+
+def test_the_backward_pass_repeats_no_product_with_the_base():
+    engine, finished = make_engine(lora_rank=2), []
+    layer = engine.backend.network.model.model.layers[0].mlp.down_proj.base_layer
+    layer.register_forward_hook(lambda *_: finished.append(1))
+    engine.update(make_batch(), WEIGHTED)
+    assert len(finished) == 1
 
 
 def test_small_updates_of_an_adapter_accumulate_in_bfloat16():

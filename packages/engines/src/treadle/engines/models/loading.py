@@ -92,6 +92,7 @@ def load_config(options: ModelOptions, *, classifier: bool = False) -> PreTraine
 
 
 def load_tokenizer(options: ModelOptions) -> PreTrainedTokenizerBase:
+    """It has the adapter's chat template, if that was saved with one."""
     with _reading(options):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             options.path, trust_remote_code=options.trust_remote_code
@@ -99,6 +100,8 @@ def load_tokenizer(options: ModelOptions) -> PreTrainedTokenizerBase:
     # Without its files, transformers makes up a tokenizer that knows only special tokens.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
         raise UserError(f"model.path: {options.path} has no tokenizer files.")
+    if options.lora_adapter and (template := Path(options.lora_adapter, "chat_template.jinja")).exists():
+        tokenizer.chat_template = template.read_text(encoding="utf-8")
     return tokenizer
 
 

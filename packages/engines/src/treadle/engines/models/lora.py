@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import importlib.util
+import types
 import weakref
 from collections.abc import Callable, Hashable
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle.engines.models.blocks import blocks_of
@@ -94,6 +96,7 @@ class Adapter:
                 raise UserError(
                     f"{key}: only plain LoRA on linear layers is supported, and {name} has other."
                 )
+            layer.forward = types.MethodType(_adapted, layer)
         self.on_tied_head = tied and model.get_output_embeddings() is not head
         own = self.parameters()
         self.start = {name: p.detach().float() for name, p in own.items()}
@@ -130,6 +133,15 @@ class Adapter:
         config.save_pretrained(path)
         named = {_saved_name(name): tensor.cpu().contiguous() for name, tensor in tensors.items()}
         safetensors.torch.save_file(named, path / "adapter_model.safetensors", {"format": "pt"})
+
+
+def _adapted(layer: Any, x: Tensor) -> Tensor:
+    """peft's `forward` for one plain adapter, with one pass over the output where that makes two.
+
+    The base's product comes last, so that recomputing what the adapter saves stops short of it.
+    """
+    low = F.linear(x, layer.lora_A["default"].weight) * layer.scaling["default"]
+    return F.linear(low, layer.lora_B["default"].weight).add_(layer.base_layer(x))
 
 
 def _new_config(model: PreTrainedModel, options: ModelOptions) -> Any:

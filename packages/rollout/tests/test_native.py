@@ -11,6 +11,9 @@ import transformers
 from treadle.engines.models import ImageProcessor, ModelOptions
 from treadle.protocol import Request, SameProcess, Sampling, UserError, Weights
 from treadle.rollout import NativeOptions, NativeSampler
+from treadle.rollout.job import Job
+from treadle.rollout.native import recurrence
+from treadle.rollout.native.experts import FrozenExperts, frozen_experts
 
 STOPS = {tiny_models.EOS, tiny_models.END_OF_TURN}
 BOTH_PATHS = pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
@@ -83,6 +86,67 @@ def test_models_that_cannot_pack_still_decode_from_a_cache_in_one_batch(family, 
     decoder = make_sampler(family, dtype=dtype)._decoder
     assert decoder._cached
     assert decoder._pads
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_hybrid_model_decodes_with_our_step_and_a_cache_that_stays_in_place(dtype):
+    sampler = make_sampler("qwen3_5_text", dtype=dtype)
+    assert "forward" in vars(sampler._model.model.layers[0].linear_attn)
+    jobs, places = [Job(request, limit=100) for request in make_requests(3)], []
+    for _ in range(4):
+        for job, token, logp in sampler._step(jobs, stale=False):
+            job.append(token, logp, 0)
+        places.append(sampler._decoder._cohorts[0]._cache.layers[1].keys.data_ptr())
+    assert len(set(places[1:])) == 1
+
+
+def test_a_hybrid_model_outgrows_its_cache_while_rows_leave():
+    requests = [Request([5, 6, 7][:n], Sampling(max_tokens=70 * n), seed=n) for n in (1, 2, 3)]
+    model, sampler = (
+        tiny_models.plain(tiny_models.folder("qwen3_5_text")),
+        make_sampler("qwen3_5_text", endless=True),
+    )
+    for request, completion in zip(requests, generate(sampler, requests), strict=True):
+        assert_logp_is_plain(model, request, completion)
+
+
+def test_the_delta_rules_step_equals_that_of_transformers():
+    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
+
+    torch.manual_seed(0)
+    (q, k), v = torch.randn(2, 3, 1, 2, 8), torch.randn(3, 1, 4, 6)
+    rest = {"g": -torch.rand(3, 1, 4), "beta": torch.rand(3, 1, 4), "initial_state": torch.randn(3, 4, 8, 6)}
+    rest |= {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    expected = torch_recurrent_gated_delta_rule(q, k, v, **rest)
+    output, state = recurrence._step(q, k, v, **rest)
+    torch.testing.assert_close((output, state), expected)
+    assert state is rest["initial_state"]
+
+
+def test_a_hybrid_model_keeps_its_own_step_if_ours_gives_other_logits(monkeypatch):
+    step = recurrence._step
+    monkeypatch.setattr(recurrence, "_step", lambda q, k, v, **rest: step(q, k, -v, **rest))
+    sampler = make_sampler("qwen3_5_text")
+    assert "forward" not in vars(sampler._model.model.layers[0].linear_attn)
+    assert sampler._decoder._cached
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "glm4_moe", "qwen3_5_moe_text"])
+def test_repacked_experts_follow_new_weights(family):
+    sampler, requests = make_sampler(family), make_requests(6)
+    assert any(isinstance(module, FrozenExperts) for module in sampler._model.modules())
+    model = tiny_models.plain(tiny_models.folder(family, seed=1))
+    asyncio.run(load(sampler, model, 1))
+    for request, completion in zip(requests, generate(sampler, requests), strict=True):
+        assert_logp_is_plain(model, request, completion)
+
+
+def test_experts_that_clamp_their_activations_are_not_repacked():
+    experts = tiny_models.plain(tiny_models.folder("qwen3_moe")).model.layers[0].mlp.experts
+    assert frozen_experts(experts)
+    gate = experts._apply_gate
+    experts._apply_gate = lambda both: gate(both.clamp(max=50))
+    assert frozen_experts(experts) is None
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ from treadle.engines.models.loading import (
 from treadle.engines.models.lora import Adapter, quantizable
 from treadle.engines.models.probing import agree, probe_tokens
 from treadle.engines.models.processing import ImageProcessor
+from treadle.engines.models.rebinding import calls, rebound
 from treadle.engines.models.routing import Routed, Routers, has_experts, routed_layers, routers_of
 from treadle.engines.models.vision import Pictures, grid_positions, mark_images, takes_images, tower_of
 
@@ -40,6 +41,7 @@ __all__ = [
     "agree",
     "blocks_of",
     "cache_bytes_per_token",
+    "calls",
     "collectives",
     "compile_blocks",
     "compiles",
@@ -64,6 +66,7 @@ __all__ = [
     "quantizable",
     "read_model",
     "read_placed",
+    "rebound",
     "routed_layers",
     "routers_of",
     "share_host",

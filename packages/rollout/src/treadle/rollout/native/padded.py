@@ -13,6 +13,7 @@ from torch import Tensor
 from treadle.engines.models import agree, probe_tokens, routers_of
 from treadle.protocol import Request
 from treadle.rollout.job import Job
+from treadle.rollout.native.recurrence import step_in_place
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -30,6 +31,8 @@ class PaddedDecoder:
         self._cache_tokens = cache_tokens
         self._prompt_tokens = 4 * pass_tokens  # a cohort cannot take its prompts in several passes
         self._cohorts: list[_Cohort] = []
+        if model.device.type == "cpu":
+            step_in_place(model, lambda: _decodes_rightly(model, lengths=(5, 5)))
         self._cached = _decodes_rightly(model, lengths=(5, 5))
         self._pads = self._cached and _decodes_rightly(model, lengths=(2, 11))
 
@@ -100,6 +103,8 @@ class _Cohort:
             self._tokens = torch.cat([self._tokens, new], 1)
             self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
             return self._noting_routes(range(len(self.jobs)))
+        from treadle.rollout.native.growing import grow_in_place  # slow to import
+
         # Equal prompts are computed once, and the cache is then copied for each job.
         prompts: dict[tuple[int, ...], int] = {}
         rows = [prompts.setdefault(tuple(job.tokens), len(prompts)) for job in self.jobs]
@@ -108,6 +113,7 @@ class _Cohort:
         self._mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=device)
         logits = self._noting_routes(rows)
         self._select(rows)
+        grow_in_place(self._cache)
         return logits[rows]
 
     def _noting_routes(self, rows: Sequence[int]) -> Tensor:

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from treadle.engines.models import tower_of
 from treadle.kernels import FrozenLinear
+from treadle.rollout.native.experts import FrozenStack, frozen_experts
 
 logger = logging.getLogger(__name__)
 
 
 class _Frozen(NamedTuple):
-    layer: FrozenLinear
+    layer: FrozenLinear | FrozenStack
     transposed: bool  # GPT-2 stores a weight as [in, out]
     bias: str | None
 
@@ -46,6 +47,12 @@ class WeightStore:
             self._model.set_submodule(path, frozen)
             entry = _Frozen(frozen, transposed, name_of.get(layer.bias))
             self._frozen.setdefault(name_of[layer.weight], []).append(entry)
+        for path, module in list(self._model.named_modules()):
+            if experts := frozen_experts(module):
+                layers[path] = module
+                self._model.set_submodule(path, experts)
+                for name, weight in module.named_parameters():
+                    self._frozen[name_of[weight]] = [_Frozen(getattr(experts, name), False, None)]
         try:
             trial()
         except AttributeError as error:

@@ -1,15 +1,14 @@
 """Runs the norm, gated layer and rotation that most families copy from Llama through fused kernels."""
 
 import functools
-import inspect
 import types
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from treadle.engines.models.rebinding import calls, rebound
 from treadle.kernels import rms_norm, rotary, swiglu
 
 _ROTATE = "apply_rotary_pos_emb"
@@ -33,26 +32,19 @@ def fuse_rotations(model: nn.Module) -> None:
     It does without the decorators, which only rename the argument for a cache that packing does not use.
     """
     for module in model.modules():
-        code = inspect.unwrap(type(module).forward)
-        if _ROTATE in getattr(getattr(code, "__code__", None), "co_names", ()) and (
-            fused := _with_fused_rotation(code)
-        ):
-            module.forward = types.MethodType(fused, module)
+        if (original := calls(module, _ROTATE)) and _rotates_as_llama(original):
+            module.forward = rebound(module, {_ROTATE: functools.partial(_rotate, original)})
 
 
 @functools.cache
-def _with_fused_rotation(forward: Any) -> Callable[..., Any] | None:
-    original = forward.__globals__.get(_ROTATE)
+def _rotates_as_llama(original: Any) -> bool:
     q, k, cos, sin = torch.arange(96.0).cos().view(4, 1, 3, 1, 8)
     example = (q, k, cos[:, 0], sin[:, 0])
     try:
         torch.testing.assert_close(_rotate(None, *example), original(*example))
     except Exception:  # it rotates in another way, or takes other arguments
-        return None
-    names = forward.__globals__ | {_ROTATE: functools.partial(_rotate, original)}
-    fused = types.FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
-    fused.__kwdefaults__ = forward.__kwdefaults__
-    return fused
+        return False
+    return True
 
 
 def _rotate(original: Any, *args: Tensor, **kwargs: Any) -> Any:

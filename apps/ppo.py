@@ -29,6 +29,7 @@ async def train(config: Config) -> None:
     """Trains a language model on a reward, with GRPO, PPO or their kin."""
     objective = config.objective()
     async with trainer.open_run(config, objective.needs) as run:
+        trainer.check_warmup(config, len(run.inputs.train))
         run.keep("objective", objective)
         reference = await run.engine("reference", config.reference) if objective.needs_reference else None
         critic = await run.engine("critic", config.critic) if objective.needs_critic else None

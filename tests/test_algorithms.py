@@ -115,6 +115,11 @@ def test_the_critic_warms_up_alone_and_the_rates_follow_their_schedules(train):
     assert lines[0]["critic/values/mean"] == 0 < lines[2]["critic/values/mean"]
 
 
+def test_a_warm_up_that_takes_all_steps_of_the_epochs_is_refused(train):
+    with pytest.raises(UserError, match="leaves the actor none of the run's 3 steps"):
+        train("algorithm.advantage=gae", "algorithm.critic_warmup=3", "run.steps=null")
+
+
 def test_an_entropy_bonus_keeps_the_entropy_up_and_top_entropy_narrows_the_loss(train):
     plain = train("run.steps=8", "run.dir=plain")
     assert (

@@ -130,6 +130,20 @@ def written(tokenizer, conversations, messages, tools=()):
     return [tokenizer.decode(tokens) for _, tokens in found]
 
 
+@pytest.mark.parametrize("template", ["qwen2_5", "smollm2"])
+def test_a_long_chat_is_not_tokenised_again_for_each_turn(under, monkeypatch, template):
+    tokenizer, conversations = under(template, "<|im_end|>")
+    replies = [f"Reply {turn}, with <|im_start|> in it." + "\n\nMore." * 9 for turn in range(50)]
+    pairs = ([("user", " Go on.\n"), ("assistant", reply)] for reply in replies)
+    messages = [{"role": role, "content": text} for pair in pairs for role, text in pair]
+    sizes, encode = [], tokenizer.encode
+    monkeypatch.setattr(
+        tokenizer, "encode", lambda text, **rest: sizes.append(len(text)) or encode(text, **rest)
+    )
+    assert written(tokenizer, conversations, messages) == [reply + "<|im_end|>" for reply in replies]
+    assert sum(sizes) < 3 * len(tokenizer.apply_chat_template(messages, tokenize=False))
+
+
 def test_gpt_oss_reasons_before_a_call_and_before_the_answer_that_follows_it(under):
     _, call, answer = written(*under("gptoss", "<|return|>", stops=["<|call|>"]), chat(True), TOOLS)
     analysis = "<|channel|>analysis<|message|>{}<|end|><|start|>assistant"

@@ -214,6 +214,14 @@ def test_a_training_config_gives_the_figure_of_the_run_s_own_validation(evaluate
     assert values(found["val"])["mean@3"] == pytest.approx(after)
 
 
+def test_a_training_config_without_held_out_prompts_takes_them_from_the_command_line(app, tmp_path):
+    config = {"model.path": "a/b", "data.train": "a/rows", "reward.function": "gsm8k", "actor.lr": 0.1}
+    (file := tmp_path / "train.yaml").write_text(yaml.safe_dump(config | {"rollout.backend": "native"}))
+    assert load_config(app("eval").Config, file).data.train == "a/rows"
+    data = load_config(app("eval").Config, file, ["data.val=b/rows"]).data
+    assert (data.val, data.train) == ("b/rows", ())
+
+
 def test_the_r1_config_samples_as_the_model_card_says(app):
     config = load_config(app("eval").Config, ROOT / "configs/eval/r1_math.yaml")
     rollout = config.rollout

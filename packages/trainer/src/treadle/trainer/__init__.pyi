@@ -22,7 +22,7 @@ from .config import (
 )
 from .exporting import ExportOptions, export_checkpoint
 from .feed import Measure
-from .objective import AlgorithmOptions, CorrectionOptions, Objective, check_objective
+from .objective import AlgorithmOptions, CorrectionOptions, Objective, check_objective, check_warmup
 from .objective.distillation import DistillOptions, DistillValidationOptions
 from .objective.preference import (
     OnlinePreferenceOptions,
@@ -73,6 +73,7 @@ __all__ = [
     "ValidationOptions",
     "as_comparisons",
     "check_objective",
+    "check_warmup",
     "export_checkpoint",
     "load_config",
     "open_examples",

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -27,7 +27,7 @@ from treadle.rollout import (
 )
 from treadle.rollout.rewards import Batcher, Siblings, add_up
 from treadle.trainer.config import Config, Needs
-from treadle.trainer.data import Conversations, Inputs, Prompt, longest_conversation
+from treadle.trainer.data import Conversations, Inputs, Prompt, longest_conversation, read_inputs
 from treadle.trainer.data.pictures import decode
 from treadle.trainer.tasks import all_of
 
@@ -52,7 +52,7 @@ class Episodes:
     """
 
     def __init__(self, config: Config, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+        self._tokenizer = tokenizer
         self._config = config
         self._cleanup = contextlib.AsyncExitStack()
         self._agent: Agent | None = None
@@ -69,7 +69,7 @@ class Episodes:
             self._rewards = await enter(Rewards(config.reward, sandbox=sandbox, logits=logits, **judges))
             if config.agent.enabled:
                 options = replace(config.agent, context_tokens=longest_conversation(config))
-                chat = Chat(self.tokenizer, options.call_format, config.data.chat_template_kwargs)
+                chat = Chat(self._tokenizer, options.call_format, config.data.chat_template_kwargs)
                 self._agent = await enter(Agent(options, chat, sandbox))
             self._cleanup = self._cleanup.pop_all()
         return self
@@ -77,27 +77,28 @@ class Episodes:
     async def __aexit__(self, *_: object) -> None:
         await self._cleanup.aclose()
 
-    @property
-    def tools(self) -> list[dict[str, Any]]:
-        return self._agent.schemas if self._agent else []
-
-    @property
-    def needs_answer(self) -> bool:
-        """Whether every row does, whatever its `data_source`."""
-        return self._rewards.needs_answer or bool(self._agent and self._agent.needs_answer)
-
-    async def check(self, inputs: Inputs) -> None:
-        """Raises `UserError` for the first row that the reward for its `data_source` could not score."""
+    async def read_inputs(self, say: Callable[[str], None], needs: Needs | None = None) -> Inputs:
+        """The data, as these episodes need it. A row that its reward could not score raises `UserError`."""
+        agent, needs = self._agent, needs or Needs()
+        inputs = read_inputs(
+            self._config,
+            needs.columns,
+            say,
+            needs_answer=needs.answers or self._rewards.needs_answer or bool(agent and agent.needs_answer),
+            tokenizer=self._tokenizer,
+            tools=agent.schemas if agent else (),
+        )
         for place, source, has_answer, columns in inputs.kinds:
             try:
                 await self._rewards.check(source, has_answer=has_answer, columns=columns)
             except UserError as error:
                 raise UserError(f"{place}: {error}") from None
+        return inputs
 
     async def score_text(self, prompt: Prompt, response: str) -> Score:
         """What `reward.function` gives a response that no sampler wrote. Raises `RewardFailure`."""
         messages = [*prompt.messages, {"role": "assistant", "content": response}]
-        ids = self.tokenizer.encode(response, add_special_tokens=False, verbose=False)
+        ids = self._tokenizer.encode(response, add_special_tokens=False, verbose=False)
         return await self._rewards.score(**self._arguments(prompt, response, messages, ids, 0))
 
     async def load_classifier(self, device: torch.device) -> None:
@@ -154,7 +155,7 @@ class Episodes:
 
     @functools.cached_property
     def _conversations(self) -> Conversations:
-        return Conversations(self._config, self.tokenizer)
+        return Conversations(self._config, self._tokenizer)
 
     @functools.cached_property
     def _processor(self) -> models.ImageProcessor:
@@ -169,7 +170,7 @@ class Episodes:
         self, images: Sequence[Image], sampler: Sampler, task: Task, sampling: Sampling, seed: int
     ) -> Trajectory:
         row = await single_answer(sampler, task.tokens or (), sampling, seed, images)
-        response = self.tokenizer.decode(row.response, skip_special_tokens=True)
+        response = self._tokenizer.decode(row.response, skip_special_tokens=True)
         messages = [*task.messages, {"role": "assistant", "content": response}]
         return Trajectory([row], messages, response, str(row.stop_reason), {}, None, None)
 

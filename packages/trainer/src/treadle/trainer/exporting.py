@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import fcntl
 import json
 import threading
 from collections.abc import Callable, Iterator
@@ -21,7 +20,7 @@ from treadle.trainer import storage
 from treadle.trainer.checkpoints import Checkpoint
 from treadle.trainer.config import DataOptions, RunConfig
 from treadle.trainer.data import Conversations, read_tokenizer
-from treadle.trainer.folder import replacing
+from treadle.trainer.folder import holding, replacing
 from treadle.trainer.shelf import STATE, Shelf
 
 _RECEIPT = ".treadle_export.json"  # what an export wrote, so that the next one replaces nothing else
@@ -163,15 +162,9 @@ def _claimed(to: Path) -> Iterator[None]:
     lock = to.parent / f".{to.name}.lock"
     try:
         _check_replaceable(to)
-        to.parent.mkdir(parents=True, exist_ok=True)
-        file = lock.open("a")
     except OSError as error:
         raise UserError(f"export.to: cannot write to {to}: {error.strerror}.") from None
-    with file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"export.to: another export is writing {to}.") from None
+    with holding(lock, "export.to", to, "another export is writing"):
         try:
             yield
         finally:

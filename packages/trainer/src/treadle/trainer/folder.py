@@ -1,4 +1,4 @@
-"""The run's folder: its config, metrics, samples and final model."""
+"""The run's folder, and how any output is locked and written so that it appears whole."""
 
 import contextlib
 import fcntl
@@ -24,19 +24,8 @@ class RunFolder:
         if taken and not (path / _LOCK).exists():
             raise UserError(f"run.dir: {path} is not a run's folder, and a run would replace its {taken[0]}.")
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / _LOCK).open("a")
-        except OSError as error:
-            raise UserError(f"run.dir: cannot write to {self.path}: {error.strerror}.") from None
-        with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(f"run.dir: another run is using {self.path}.") from None
-            yield
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        return holding(self.path / _LOCK, "run.dir", self.path, "another run is using")
 
     def begin(self, config: str, last_step: int | None) -> None:
         """Writes the config, and removes the records of the steps after `last_step`, which are redone."""
@@ -61,6 +50,22 @@ class RunFolder:
         lines = (json.dumps(sample, ensure_ascii=False, default=str) + "\n" for sample in samples)
         file = self.path / "samples" / f"{split}_{step:06}.jsonl"
         file.write_text("".join(lines), encoding="utf-8", errors="backslashreplace")
+
+
+@contextlib.contextmanager
+def holding(lock: Path, key: str, place: Path, taken: str) -> Iterator[None]:
+    """Locks the file `lock`, which guards the `place` that `key` names. `taken` says who else has it."""
+    try:
+        lock.parent.mkdir(parents=True, exist_ok=True)
+        file = lock.open("a")
+    except OSError as error:
+        raise UserError(f"{key}: cannot write to {place}: {error.strerror}.") from None
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"{key}: {taken} {place}.") from None
+        yield
 
 
 @contextlib.contextmanager

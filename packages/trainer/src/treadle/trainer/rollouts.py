@@ -14,7 +14,7 @@ from treadle.trainer.batching import Group, join_groups
 from treadle.trainer.checkpoints import Checkpoints
 from treadle.trainer.cluster import Cluster, Samplers
 from treadle.trainer.config import Config, Needs
-from treadle.trainer.data import Conversations, Prompt, read_inputs, read_tokenizer
+from treadle.trainer.data import Conversations, Prompt, read_tokenizer
 from treadle.trainer.episodes import Episodes
 from treadle.trainer.feed import Feed, Measure
 from treadle.trainer.metrics import training_metrics, validation_metrics
@@ -40,23 +40,15 @@ class Rollouts(Feed):
     async def read(self, record: Record, cleanup: contextlib.AsyncExitStack) -> None:
         config, needs = self._config, self._needs
         self._record, self._cleanup = record, cleanup
-        player = self.player = await cleanup.enter_async_context(Episodes(config, read_tokenizer(config)))
+        self.player = await cleanup.enter_async_context(Episodes(config, read_tokenizer(config)))
         self._watch = RewardWatch(record.display.warn, agent=config.agent.enabled)
-        self.inputs = read_inputs(
-            config,
-            needs.columns,
-            record.display.say,
-            needs_answer=player.needs_answer or needs.answers,
-            tokenizer=player.tokenizer,
-            tools=player.tools,
-        )
+        self.inputs = await self.player.read_inputs(record.display.say, needs)
         self._needs = replace(
             needs,
             routes=config.rollout.router_replay,
             images=self.inputs.processor is not None,
             bulk=(*needs.bulk, "routes", "images"),
         )
-        await player.check(self.inputs)
         if needs.answers:
             self._check_answers()
 

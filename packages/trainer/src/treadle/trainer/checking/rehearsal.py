@@ -12,7 +12,7 @@ from treadle.trainer.checking.answers import try_reward
 from treadle.trainer.checking.memory import Role, describe_memory
 from treadle.trainer.checking.showing import describe_first, describe_lengths, sample_of
 from treadle.trainer.config import Config, RunConfig, secrets_of
-from treadle.trainer.data import Inputs, read_inputs, read_tokenizer
+from treadle.trainer.data import Inputs, read_tokenizer
 from treadle.trainer.episodes import Episodes
 from treadle.trainer.evaluation import FileConfig, scored_rows
 from treadle.trainer.feed import Feed
@@ -61,10 +61,7 @@ class _Rehearsal:
 
     async def without_engines(self, config: Config) -> None:
         async with Episodes(config, read_tokenizer(config)) as player:
-            given: dict[str, Any] = {"tokenizer": player.tokenizer, "tools": player.tools}
-            inputs = read_inputs(config, (), self._display.say, needs_answer=player.needs_answer, **given)
-            await player.check(inputs)
-            await self._describe(inputs, player)
+            await self._describe(await player.read_inputs(self._display.say), player)
 
     async def engine(self, role: str, options: EngineOptions, **own: Any) -> Role:
         model = own.get("model", self._config.model)

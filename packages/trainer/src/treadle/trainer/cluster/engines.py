@@ -10,7 +10,7 @@ from treadle.engines import EngineOptions
 from treadle.protocol import DataProto, Loss, Metrics
 from treadle.trainer.cluster.balancing import balanced_rows
 from treadle.trainer.cluster.ranks import Cluster, Ranks
-from treadle.trainer.cluster.references import REFERENCES
+from treadle.trainer.cluster.references import to_send
 from treadle.trainer.cluster.worker import Role, Worker
 from treadle.trainer.metrics import StepMetrics
 
@@ -32,7 +32,7 @@ class EngineHandle:
     make_room: Callable[[], Awaitable[None]]  # on a device that a sampler shares
 
     async def start(self, settings: Mapping[str, Any]) -> None:
-        await self._each(lambda worker: worker.add_engine(self.role, self.options, settings))
+        await self.ranks.each(lambda worker: worker.add_engine(self.role, self.options, settings))
 
     async def infer(self, batch: DataProto, outputs: Collection[str], top_k: int = 0) -> DataProto:
         with self.metrics.timing(_INFER_PHASE.get(self.role, self.role)):
@@ -57,26 +57,23 @@ class EngineHandle:
 
     async def place_optimizer(self) -> None:
         await self.make_room()
-        await self._each(lambda worker: worker.place_optimizer(self.role))
+        await self.ranks.each(lambda worker: worker.place_optimizer(self.role))
 
     async def save(self, path: str) -> None:
-        await self._each(lambda worker: worker.save(self.role, path))
+        await self.ranks.each(lambda worker: worker.save(self.role, path))
 
     async def begin_save(self, path: str) -> None:
         """Returns once the state is copied. It is written while training goes on."""
-        await self._each(lambda worker: worker.begin_save(self.role, path))
+        await self.ranks.each(lambda worker: worker.begin_save(self.role, path))
 
     async def end_save(self) -> None:
         await self.ranks.together(worker.end_save(self.role) for worker in self.ranks.workers)
 
     async def load(self, path: str, *, optimizer: bool) -> None:
-        await self._each(lambda worker: worker.load(self.role, path, optimizer))
+        await self.ranks.each(lambda worker: worker.load(self.role, path, optimizer))
 
     async def export(self, path: str) -> None:
-        await self._each(lambda worker: worker.export(self.role, path))
-
-    async def _each(self, call: Callable[[Worker], Awaitable[R]]) -> list[R]:
-        return await self.ranks.each(call)
+        await self.ranks.each(lambda worker: worker.export(self.role, path))
 
     async def _split(
         self, batch: DataProto, loss: Loss | None, call: Callable[[Worker, DataProto], Awaitable[R]]
@@ -88,10 +85,9 @@ class EngineHandle:
         rows = balanced_rows(batch, max(shares) + 1, loss.unit if loss else 1)
         names = ("tokens", "loss_mask", *(loss.fields if loss else ()))
         names += tuple(name for name in ("routes", "images") if name in batch)
-        if REFERENCES in batch:
-            names = (REFERENCES, *(name for name in names if name in batch))
-        needed = batch.select(*names)
-        parts = [self.cluster.share(needed if len(rows) == 1 else needed[chosen]) for chosen in rows]
+        needed = to_send(batch, names)
+        parts = [needed] if len(rows) == 1 else [to_send(needed[chosen], names) for chosen in rows]
+        parts = list(map(self.cluster.share, parts))
         async with ranks.turn:
             calls = (call(worker, parts[share]) for share, worker in zip(shares, ranks.workers, strict=True))
             results = await ranks.together(calls)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Collection
 
 import numpy as np
+import torch
 
 from treadle.protocol import DataProto
 
@@ -19,6 +20,17 @@ def set_aside(batch: DataProto, names: Collection[str]) -> tuple[DataProto, Data
 
 def refer(light: DataProto, bulk: Awaitable[DataProto]) -> None:
     light[REFERENCES] = np.fromiter(((bulk, row) for row in range(len(light))), object)
+
+
+def to_send(batch: DataProto, names: Collection[str]) -> DataProto:
+    """The named fields, or references to them. Without rows there is none, so empty fields stand in."""
+    if REFERENCES not in batch:
+        return batch.select(*names)
+    part = batch.select(REFERENCES, *(name for name in names if name in batch))
+    for name in names:
+        if not len(part) and name not in part:
+            part.set_flat(name, torch.empty(0, dtype=torch.long))
+    return part
 
 
 async def resolved(light: DataProto) -> DataProto:

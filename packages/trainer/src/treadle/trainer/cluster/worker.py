@@ -79,13 +79,13 @@ class Worker:
         )
 
     async def infer(self, role: Role, batch: DataProto, outputs: Collection[str], top_k: int) -> DataProto:
-        return await on_compute_thread(self._engines[role].infer, _with_fields(batch, ()), outputs, top_k)
+        return await on_compute_thread(self._engines[role].infer, batch, outputs, top_k)
 
     async def update(self, role: Role, batch: DataProto, loss: Loss, lr: float | None) -> Metrics:
-        return await on_compute_thread(self._engines[role].update, _with_fields(batch, loss.fields), loss, lr)
+        return await on_compute_thread(self._engines[role].update, batch, loss, lr)
 
     async def evaluate(self, role: Role, batch: DataProto, loss: Loss) -> Metrics:
-        return await on_compute_thread(self._engines[role].evaluate, _with_fields(batch, loss.fields), loss)
+        return await on_compute_thread(self._engines[role].evaluate, batch, loss)
 
     async def place_optimizer(self, role: Role) -> None:
         await on_compute_thread(self._engines[role].place_optimizer)
@@ -181,14 +181,6 @@ class Worker:
         """An episode for each of `samplings`. Without `needs` they are not for training."""
         assert self._player
         return as_group(await self._player.play(self._sampler, group, prompt, samplings, seed, needs), needs)
-
-
-def _with_fields(batch: DataProto, fields: Collection[str]) -> DataProto:
-    """A rank without rows has no references through which to get the bulk fields."""
-    for name in ("tokens", *fields):
-        if not len(batch) and name not in batch:
-            batch.set_flat(name, torch.empty(0, dtype=torch.long))
-    return batch
 
 
 async def hand_over(sender: Worker, sampler: Worker, version: int, *, near: bool) -> None:

@@ -1,13 +1,12 @@
 """The options of a run, and how they are read and shown."""
 
-from treadle.trainer.config.data import ChatOptions, DataOptions, ExampleOptions, PairOptions
+from treadle.trainer.config.data import ChatOptions, DataOptions, PairOptions
 from treadle.trainer.config.options import (
     ActorOptions,
     ClusterOptions,
     Config,
     CriticOptions,
     ExampleConfig,
-    ExampleRunOptions,
     FineTuneOptions,
     Needs,
     ReferenceOptions,
@@ -30,8 +29,6 @@ __all__ = [
     "CriticOptions",
     "DataOptions",
     "ExampleConfig",
-    "ExampleOptions",
-    "ExampleRunOptions",
     "FineTuneOptions",
     "Needs",
     "PairOptions",

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from treadle.engines import EngineOptions, ModelOptions, TrainOptions, check_adapter_layout, megatron
 from treadle.protocol import Sampling, UserError, option
@@ -243,11 +243,9 @@ class Config(RunConfig):
         return bool(self.reward.functions or self.agent.gives_reward)
 
     def _check_episodes(self) -> None:
-        agent, reward = self.agent, self.reward
-        if not reward.functions:
-            if self.needs_reward and not self.has_reward:
-                raise UserError("reward.function: this key is required. Name a built-in, or file.py:name.")
-            refuse_unused(self, "reward", "without reward.function")
+        agent = self.agent
+        if self.needs_reward and not self.has_reward:
+            raise UserError("reward.function: this key is required. Name a built-in, or file.py:name.")
         if not agent.enabled:
             refuse_unused(self, "agent", "without agent.tools, mcp, environment or function")
         elif self.data.raw_text:
@@ -255,11 +253,7 @@ class Config(RunConfig):
         elif not (agent.tools or agent.mcp):
             unused = ["max_calls", "tool_timeout", "output_chars" if agent.function else "call_format"]
             refuse_unused(self, "agent", "without agent.tools or agent.mcp", *unused)
-        for section in ("judge", "classifier"):
-            if not reward.uses(section):
-                refuse_unused(self, section, f"without the reward {section}")
-        if not (agent.enabled or reward.uses("code_tests") or reward.uses("auto")):
-            refuse_unused(self, "sandbox", "where nothing runs a model's code")
+        refuse_unused_by_reward(self, agent=agent.enabled)
         if self.sandbox.url:
             unused = ["disk_mb", "processes", "workspaces", "python", "read_only"]
             refuse_unused(self, "sandbox", "with sandbox.url", *unused)
@@ -324,3 +318,15 @@ def refuse_unused(config: object, section: str, reason: str, *names: str) -> Non
         default = declared.default_factory() if callable(declared.default_factory) else declared.default
         if (not names or declared.name in names) and getattr(options, declared.name) != default:
             raise UserError(f"{section}.{declared.name}: this has no effect {reason}. Leave it out.")
+
+
+def refuse_unused_by_reward(config: Any, *, agent: bool) -> None:
+    """`config` has the sections `reward`, `judge`, `classifier` and `sandbox`. An `agent` uses the last."""
+    reward = config.reward
+    if not reward.functions:
+        refuse_unused(config, "reward", "without reward.function")
+    for section in ("judge", "classifier"):
+        if not reward.uses(section):
+            refuse_unused(config, section, f"without the reward {section}")
+    if not (agent or reward.uses("code_tests") or reward.uses("auto")):
+        refuse_unused(config, "sandbox", "where nothing runs a model's code")

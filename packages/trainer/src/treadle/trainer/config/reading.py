@@ -44,12 +44,14 @@ def load_config(schema: type[C], file: Path | None = None, overrides: Sequence[s
     """Relative paths start at `file` if they are in it, and otherwise at the working directory.
 
     A schema may have `forms`, other schemas by the name of a section. Giving that section chooses one.
-    It may also have `adopt`, which rewrites what a file holds.
+    It may also have `adopt`, which rewrites what a file holds, given the keys that are overridden.
     """
     given = {str(name): value for name, value in read_file(file).items()} if file is not None else {}
-    named = {name.partition("=")[0].partition(".")[0] for name in (*given, *overrides)}
+    overridden = {override.partition("=")[0] for override in overrides}
+    named = {name.partition(".")[0] for name in (*given, *overridden)}
     schema = next((form for name, form in getattr(schema, "forms", {}).items() if name in named), schema)
-    given = getattr(schema, "adopt", dict)(given)
+    if adopt := getattr(schema, "adopt", None):
+        given = adopt(given, overridden)
     keys = keys_of(schema)
     tree: dict[str, dict[str, Any]] = {key.section: {} for key in keys.values()}
 

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
 
 from treadle.engines import models
@@ -18,7 +17,7 @@ from treadle.protocol import UserError
 from treadle.trainer.config import RunConfig
 from treadle.trainer.data.pictures import as_parts
 from treadle.trainer.data.prompts import Prompt
-from treadle.trainer.data.rows import Message, encodable
+from treadle.trainer.data.rows import Message, encodable, templated
 
 _QUESTION = {"role": "user", "content": "?"}
 _MARK = "TreadleReply"
@@ -52,8 +51,15 @@ class Conversations:
         self._stops = models.stop_ids(declared, tokenizer)
         self._sees = models.takes_images(declared.config)
         self._placeholder = declared.config.image_token_id if self._sees else None
-        self._special = {id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self._special |= self._stops
+        special = {id: token for id, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._special = {*special, *self._stops}
+        # The `tokenizers` library first cuts a text at these, so nothing after one changes what is before it.
+        self._breaks = {
+            id: token.content
+            for id, token in special.items()
+            if tokenizer.is_fast and not (token.normalized or token.single_word)
+        }
+        self._last_prompt: tuple[str, list[int]] = "", []
         self._is_space = functools.cache(lambda id: not tokenizer.decode([id]).strip())
 
     def lines(
@@ -196,24 +202,27 @@ class Conversations:
         shows: bool,
         prompting: bool = False,
     ) -> str:
-        if not self._tokenizer.chat_template:
-            raise UserError(
-                f"{place}: the tokenizer has no chat template for messages. Set data.chat_template."
-            )
         if self._sees:
             messages = [as_parts(each, shows=shows and each["role"] != "assistant") for each in messages]
         variables = {**self._variables, "add_generation_prompt": prompting}
         variables |= {"tools": list(tools)} if tools else {}
-        try:
-            text = self._tokenizer.apply_chat_template(list(messages), tokenize=False, **variables)
-        except (jinja2.TemplateError, TypeError, ValueError, IndexError) as error:
-            raise UserError(f"{place}: the chat template (data.chat_template) fails: {error}") from None
-        return encodable(place, text)
+        return templated(place, self._tokenizer, messages, variables)
 
     def _encode(self, prompt: str, reply: str) -> tuple[list[int], list[int]]:
         """The reply's tokens are those that it has in context, unless one of them would span the two."""
-        tokens, whole = self._tokens(prompt), self._tokens(prompt + reply)
+        tokens = self._tokens_after(*self._last_prompt, prompt)
+        self._last_prompt = prompt, tokens
+        whole = self._tokens_after(prompt, tokens, prompt + reply)
         return tokens, whole[len(tokens) :] if whole[: len(tokens)] == tokens else self._tokens(reply)
+
+    def _tokens_after(self, known: str, tokens: list[int], text: str) -> list[int]:
+        """Those of `text`. If it has all of `known` up to its last break, those `tokens` are used again."""
+        at = next((at for at in reversed(range(len(tokens))) if tokens[at] in self._breaks), None)
+        if at is not None and known.count(mark := self._breaks[tokens[at]]) == tokens.count(tokens[at]):
+            start = known.rindex(mark)
+            if text.startswith(known[:start] + mark):
+                return tokens[:at] + self._tokens(text[start:])
+        return self._tokens(text)
 
     def _tokens(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)

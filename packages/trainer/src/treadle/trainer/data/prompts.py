@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
 
 from treadle.engines.models import ImageProcessor
@@ -20,12 +19,13 @@ from treadle.trainer.data.rows import (
     Row,
     as_messages,
     data_source,
-    encodable,
     images_of,
     is_present,
     lookup,
     missing,
+    no_template,
     outline,
+    templated,
 )
 from treadle.trainer.data.wording import Wording
 
@@ -131,9 +131,7 @@ class PromptMaker:
         messages = self._wording.with_system(as_messages(place, key, value, shows=bool(images)))
         is_text = isinstance(value, str) and len(messages) == 1
         if not is_text and not self._has_template:
-            raise UserError(
-                f"{place}: the tokenizer has no chat template for messages. Set data.chat_template."
-            )
+            raise no_template(place)
         answer = answer_in(place, row, self._options.answer_key, needed=self._needs_answer)
         extra = _own_extra_info(place, row)
         columns = {name: _column(place, row if name in row else extra, name) for name in self._columns}
@@ -171,11 +169,7 @@ class PromptMaker:
         messages = row.messages
         if self._placeholders:
             messages = [as_parts(message, shows=bool(row.images)) for message in messages]
-        try:
-            text = self.tokenizer.apply_chat_template(messages, tokenize=False, **self._variables)
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise UserError(f"{row.place}: the chat template (data.chat_template) fails: {error}") from None
-        return encodable(row.place, text)
+        return templated(row.place, self.tokenizer, messages, self._variables)
 
     def _prompt(self, checked: _Checked, tokens: list[int]) -> Prompt:
         place, row, source, messages, is_text, images, answer, columns = checked

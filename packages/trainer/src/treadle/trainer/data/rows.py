@@ -3,8 +3,11 @@
 import functools
 import math
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import jinja2
 
 from treadle.protocol import UserError
 from treadle.trainer.data.files import Cells, name_in
@@ -92,6 +95,21 @@ def outline(place: str, messages: list[Message]) -> tuple[str | None, list[str]]
         shape += f"{message['role']!r} "
         texts.append(encodable(place, message["content"]))
     return shape, texts
+
+
+def templated(place: str, tokenizer: Any, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    """The text that the chat template makes of `messages`."""
+    if not tokenizer.chat_template:
+        raise no_template(place)
+    try:
+        text = tokenizer.apply_chat_template(list(messages), tokenize=False, **variables)
+    except (jinja2.TemplateError, TypeError, ValueError, IndexError) as error:
+        raise UserError(f"{place}: the chat template (data.chat_template) fails: {error}") from None
+    return encodable(place, text)
+
+
+def no_template(place: str) -> UserError:
+    return UserError(f"{place}: the tokenizer has no chat template for messages. Set data.chat_template.")
 
 
 def encodable(place: str, text: str) -> str:

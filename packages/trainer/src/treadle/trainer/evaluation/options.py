@@ -7,6 +7,7 @@ from treadle.protocol import UserError, option
 from treadle.rollout import ClassifierOptions, JudgeOptions, RewardOptions, SandboxOptions
 from treadle.trainer.config import refuse_unused
 from treadle.trainer.config.data import Sources
+from treadle.trainer.config.options import refuse_unused_by_reward
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,11 +68,6 @@ class FileConfig:
     def __post_init__(self) -> None:
         if not self.data.val:
             raise UserError("data.val: name at least one file or hub id.")
+        refuse_unused_by_reward(self, agent=False)
         if not self.reward.functions:
-            refuse_unused(self, "reward", "without reward.function")
             refuse_unused(self, "data", "without reward.function", "prompt_key", "answer_key")
-        for section in ("judge", "classifier"):
-            if not self.reward.uses(section):
-                refuse_unused(self, section, f"without the reward {section}")
-        if not (self.reward.uses("code_tests") or self.reward.uses("auto")):
-            refuse_unused(self, "sandbox", "where nothing runs a model's code")

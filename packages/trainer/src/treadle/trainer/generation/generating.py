@@ -11,7 +11,7 @@ import transformers
 from treadle.trainer.batching import Outcome
 from treadle.trainer.cluster import Cluster, RankLost, Samplers, open_cluster
 from treadle.trainer.config import secrets_of
-from treadle.trainer.data import Inputs, Prompt, read_inputs, read_tokenizer
+from treadle.trainer.data import Inputs, Prompt, read_tokenizer
 from treadle.trainer.episodes import Episodes
 from treadle.trainer.generation.identity import identity_of
 from treadle.trainer.generation.journal import Journal, open_journal
@@ -30,13 +30,7 @@ async def write_generations(config: GenerationConfig) -> None:
     transformers.logging.disable_progress_bar()
     display = Display(secrets_of(config).hide)
     async with Episodes(config, read_tokenizer(config)) as player:
-        inputs = read_inputs(
-            *(config, (), display.say),
-            needs_answer=player.needs_answer,
-            tokenizer=player.tokenizer,
-            tools=player.tools,
-        )
-        await player.check(inputs)
+        inputs = await player.read_inputs(display.say)
         if taken := sorted({name for kind in inputs.kinds for name in kind.columns} & {*OWN_COLUMNS}):
             display.warn(f"The output has its own {', '.join(taken)}, and leaves out the data's.")
         prompts = inputs.val or inputs.train.prompts
@@ -78,6 +72,7 @@ class _Generation:
         seed = ("validation", self._config.run.seed)  # so these are the samples of a run's validation
         # A group's last episode may outlast the others by far, so more groups are begun than fill a batch.
         places = rollout.max_sequences * len(cluster.samplers) * (len(rollout.urls) or rollout.data_parallel)
+        self._at_once = places / rollout.n
         groups = math.ceil(places * min(rollout.n + 1, _MOST_DEPTH) / rollout.n)
         async with contextlib.aclosing(Samplers(self._config, cluster, self._display.warn)) as samplers:
             try:
@@ -105,7 +100,7 @@ class _Generation:
         if not self._left or now - self._shown > _SECONDS_BETWEEN_LINES:
             self._shown, seconds, total = now, now - self._began, len(self._prompts)
             parts = [f"prompt {total - self._left:,}/{total:,}", f"{self._tokens / seconds:,.0f} tokens/s"]
-            if self._left:
+            if self._left and self._ended >= self._at_once:  # until then most work is in unfinished prompts
                 parts.append(f"{datetime.timedelta(seconds=round(seconds * self._left / self._ended))} left")
             if self._failures:
                 parts.append(f"{self._failures:,} failed")

@@ -1,5 +1,6 @@
 """The config of a command that samples and does not train."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar
@@ -114,7 +115,7 @@ class GenerationConfig(Config):
         ]
 
     @classmethod
-    def adopt(cls, file: dict[str, Any]) -> dict[str, Any]:
+    def adopt(cls, file: dict[str, Any], overridden: Collection[str]) -> dict[str, Any]:
         """A training config stands for its validation: the prompts and the sampling are those."""
         flat: dict[str, Any] = {}
         for name, value in file.items():
@@ -127,7 +128,7 @@ class GenerationConfig(Config):
             value = flat.get(f"validation.{declared.name}", declared.default)
             if value is not None or declared.name != "max_tokens":
                 flat[f"rollout.{declared.name}"] = value
-        idle = {*cls.idle_keys(), *(["data.train"] if has_both else [])}
+        idle = {*cls.idle_keys(), *(["data.train"] if has_both or "data.val" in overridden else [])}
         if not flat.get("rollout.urls"):
             idle |= {"rollout.transport", "rollout.weights_dir"}
         if flat.get("cluster.samplers"):

@@ -1,6 +1,7 @@
 """Refuses the combinations that make no sense, before anything loads."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -38,8 +39,7 @@ def check_objective(objective: Objective, config: Any) -> None:
         raise UserError(f"algorithm.reward_parts: {estimator.name} needs the names of the reward's parts.")
     if (algorithm.overlong_buffer or 0) > config.rollout.max_tokens:
         raise UserError("algorithm.overlong_buffer: this cannot be over rollout.max_tokens.")
-    if algorithm.critic_warmup >= (config.run.steps or float("inf")):
-        raise UserError("algorithm.critic_warmup: this leaves the actor none of run.steps.")
+    check_warmup(config)
     if corrections.mode == "bypass" and corrections.weights and objective.policy.name != "gpg":
         raise UserError(
             "correction.weights: with bypass, the loss's own ratio is that weight already. "
@@ -48,6 +48,15 @@ def check_objective(objective: Objective, config: Any) -> None:
     if corrections.mode == "bypass" and corrections.normalize:
         raise UserError("correction.normalize: with bypass, the weights are not known before the update.")
     _rehearse(objective, len(algorithm.reward_parts))
+
+
+def check_warmup(config: Any, prompts: float = math.inf) -> None:
+    """Once the data is read, its `prompts` and data.epochs limit the steps too."""
+    steps = min(config.run.steps or math.inf, config.epochs * prompts / config.run.prompts_per_step)
+    if config.algorithm.critic_warmup >= steps:
+        raise UserError(
+            f"algorithm.critic_warmup: this leaves the actor none of the run's {math.ceil(steps)} steps."
+        )
 
 
 def _refuse_unused(objective: Objective, config: Any) -> None:

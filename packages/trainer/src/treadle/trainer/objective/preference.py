@@ -101,7 +101,8 @@ def as_comparisons(batch: DataProto, loss: Loss) -> DataProto:
             rows += [row for other in worse for row in (int(group[own.argmax()]), other)]
         elif worse:  # a tie is half a win
             wins = (own[:, None] > own).sum(1) + ((own[:, None] == own).sum(1) - 1) / 2
-            rows, rates = rows + group.tolist(), rates + (wins / (len(group) - 1)).tolist()
+            rows += group.tolist()
+            rates += (wins / (len(group) - 1)).tolist()
     batch = batch[torch.tensor(rows, dtype=torch.long)]
     if rates:
         batch["win_rates"] = rates

@@ -27,12 +27,13 @@ def trained_samples(
     chosen = sorted(episodes, key=lambda episode: (episode.group not in groups, not episode.rows))[:count]
     waiting = {group: _episodes_of(batch, group) for group in groups & {each.group for each in chosen}}
     samples = plain_samples(chosen, decode)
+    fields = {name: batch.flat(name).numpy() for name in ("advantages", "loss_mask") if name in batch}
     for episode, sample in zip(chosen, samples, strict=True):
         # A group's episodes are in the batch in their order, except those without a score.
         rows = waiting[episode.group].pop(0) if episode.score and episode.group in groups else []
-        advantages = [_row(batch, "advantages", row) for row in rows if "advantages" in batch]
+        advantages = [fields["advantages"][row] for row in rows if "advantages" in fields]
         if advantages:
-            masks = [_row(batch, "loss_mask", row) for row in rows]
+            masks = [fields["loss_mask"][row] for row in rows]
             sample["advantage"] = _mean(np.concatenate(advantages)[np.concatenate(masks)])
         if episode.rows:
             sample["rows"] = [
@@ -42,15 +43,12 @@ def trained_samples(
     return samples
 
 
-def _episodes_of(batch: DataProto, group: int) -> list[list[int]]:
-    rows = defaultdict(list)
+def _episodes_of(batch: DataProto, group: int) -> list[list[slice]]:
+    """For each of the group's episodes, where its rows lie in a flat field."""
+    rows, offsets, episodes = defaultdict(list), batch.offsets.numpy(), batch["episodes"].numpy()
     for row in np.flatnonzero(batch["groups"].numpy() == group).tolist():
-        rows[int(batch["episodes"][row])].append(row)
+        rows[episodes[row]].append(slice(offsets[row], offsets[row + 1]))
     return list(rows.values())
-
-
-def _row(batch: DataProto, field: str, row: int) -> np.ndarray:
-    return batch.flat(field)[batch.offsets[row] : batch.offsets[row + 1]].numpy()
 
 
 def _as_spans(row: PackedRow, in_batch: bool, advantages: np.ndarray | None, decode: Decode) -> Sample:

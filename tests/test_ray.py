@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import platform
 import secrets
 import signal
 import socket
@@ -104,6 +105,26 @@ def test_a_private_instance_is_closed_to_others_trains_as_one_process_does_and_d
         for name in ours.keys() - {name for name in ours if name.startswith(("timing_s", "perf"))}:
             assert ours[name] == pytest.approx(theirs[name], rel=1e-2, abs=1e-4), (ours["step"], name)
     assert len(Path("run/samples/val_000000.jsonl").read_text().splitlines()) == 5
+
+
+HEAP = """
+import ctypes, torch
+
+def loss(logp, advantages):
+    end = ctypes.CDLL(None).sbrk
+    end.restype = ctypes.c_void_p
+    return -logp * advantages, {"in_main_heap": float(torch.empty(2**20).data_ptr() < end(0))}
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="no other heap is tuned")
+@pytest.mark.parametrize("kind", ["local", "ray"])
+def test_models_compute_in_the_heap_that_keeps_freed_memory(task, kind):
+    Path("heap.py").write_text(HEAP)
+    options = ["algorithm.loss=heap.py:loss", "run.steps=1", f"cluster.kind={kind}"]
+    variables = os.environ | PATHS | {"CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run([sys.executable, ROOT / "apps/ppo.py", *task, *options], env=variables, check=True)
+    assert lines()[0]["actor/in_main_heap"] == 1
 
 
 def test_more_than_the_machine_has_is_refused(task):

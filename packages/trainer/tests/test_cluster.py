@@ -11,7 +11,7 @@ import torch
 from treadle.protocol import DataProto, UserError
 from treadle.trainer import shipping
 from treadle.trainer.cluster.balancing import balanced_rows
-from treadle.trainer.cluster.references import refer, resolved, set_aside
+from treadle.trainer.cluster.references import refer, resolved, set_aside, to_send
 
 
 def groups_of(random, count, size=8):
@@ -59,6 +59,14 @@ def test_any_rows_get_their_bulk_fields_back():
     found, expected = asyncio.run(run())
     assert torch.equal(found.flat("routes"), expected.flat("routes"))
     assert np.array_equal(np.stack(found["images"]), np.stack(expected["images"]))
+
+
+def test_a_rank_without_rows_gets_the_bulk_fields_empty():
+    light, _ = set_aside(groups_of(np.random.default_rng(0), 1), ["tokens"])
+    refer(light, object())
+    assert "tokens" not in to_send(light, ["tokens", "groups"])
+    empty = asyncio.run(resolved(to_send(light[np.arange(0)], ["tokens", "groups"])))
+    assert (len(empty.flat("tokens")), len(empty["groups"])) == (0, 0)
 
 
 @dataclass(frozen=True)

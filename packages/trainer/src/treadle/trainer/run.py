@@ -7,13 +7,11 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
-import transformers
-
 from treadle.engines import EngineOptions, TrainOptions
 from treadle.protocol import DataProto
 from treadle.trainer import storage
 from treadle.trainer.checkpoints import Checkpoints, Stateful
-from treadle.trainer.cluster import Cluster, EngineHandle, RankLost, Role, open_cluster
+from treadle.trainer.cluster import Cluster, EngineHandle, RankLost, Role, open_cluster, prepare_process
 from treadle.trainer.config import RunConfig
 from treadle.trainer.feed import Feed, Measure
 from treadle.trainer.folder import replacing
@@ -28,7 +26,7 @@ STAND_IN: contextvars.ContextVar[Callable[[Feed], Awaitable[Any]]] = contextvars
 @contextlib.asynccontextmanager
 async def open_with(config: RunConfig, feed: Feed) -> AsyncIterator["Run"]:
     """Checks the folder, the feed and the cluster. No weights have loaded when it yields."""
-    transformers.logging.disable_progress_bar()
+    await prepare_process(config)
     minutes = config.run.max_minutes
     deadline = began() + 60 * minutes if minutes else None
     config.check_layouts()

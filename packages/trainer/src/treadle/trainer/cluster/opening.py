@@ -1,15 +1,30 @@
-"""Opens the cluster that the config names."""
+"""Sets up the controller's process, and opens the cluster that the config names."""
 
 import contextlib
 import importlib.util
 from collections.abc import AsyncIterator, Callable
 
-from treadle.protocol import UserError
+import transformers
+
+from treadle.engines import models
+from treadle.protocol import UserError, on_compute_thread
 from treadle.trainer.cluster.ranks import Cluster, Ranks
 from treadle.trainer.cluster.ray_session import ray_session
 from treadle.trainer.cluster.worker import Worker
 from treadle.trainer.config import RunConfig
 from treadle.trainer.episodes import Episodes
+from treadle.trainer.heap import tune_heap
+
+
+async def prepare_process(config: RunConfig) -> None:
+    """Call it first: glibc gives each thread that starts earlier a heap of its own, which is not tuned.
+
+    Later threads are dealt out among the heaps, the main one first, so the compute thread starts here.
+    """
+    transformers.logging.disable_progress_bar()
+    if config.cluster.kind == "ray" or models.default_device().type == "cpu":
+        tune_heap()
+        await on_compute_thread(lambda: None)
 
 
 @contextlib.asynccontextmanager

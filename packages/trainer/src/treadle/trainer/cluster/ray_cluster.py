@@ -24,7 +24,6 @@ from treadle.trainer.cluster.ray_host import Host
 from treadle.trainer.cluster.ray_placement import Place, reserve
 from treadle.trainer.cluster.worker import Worker
 from treadle.trainer.config import RolloutOptions, RunConfig
-from treadle.trainer.heap import tune_heap
 from treadle.trainer.tasks import all_of
 
 _RemoteHost = ray.remote(max_concurrency=100_000, enable_task_events=False)(Host)
@@ -34,7 +33,6 @@ _RemoteHost = ray.remote(max_concurrency=100_000, enable_task_events=False)(Host
 async def ray_cluster(
     config: RunConfig, deadline: float | None, say: Callable[[str], None]
 ) -> AsyncIterator[Cluster]:
-    tune_heap()
     common = config.for_workers()
     sources = shipping.sources_of(config)
     async with reserve(config, deadline, say) as places, contextlib.AsyncExitStack() as cleanup:
@@ -73,11 +71,15 @@ async def ray_cluster(
         await all_of(remote.close() for remote in {*samplers, *itertools.chain(*roles.values())})
 
 
-def _environment() -> dict[str, Any]:
-    """Lets a checkout, such as Bazel's, serve the nodes that see it. An installed treadle needs nothing."""
+def _environment(place: Place) -> dict[str, Any]:
+    """What a worker's process needs from its very start."""
+    # Ray's threads would get heaps of their own before `tune_heap` could forbid it.
+    variables = {} if place.accelerator else {"MALLOC_ARENA_MAX": "1"}
     installed = {*site.getsitepackages(), site.getusersitepackages()}
-    paths = [parent for path in treadle.__path__ if (parent := str(Path(path).parent)) not in installed]
-    return {"env_vars": {"PYTHONPATH": os.pathsep.join([*paths, "${PYTHONPATH}"])}} if paths else {}
+    if paths := [parent for path in treadle.__path__ if (parent := str(Path(path).parent)) not in installed]:
+        # A checkout, such as Bazel's, serves the nodes that see it.
+        variables["PYTHONPATH"] = os.pathsep.join([*paths, "${PYTHONPATH}"])
+    return {"env_vars": variables} if variables else {}
 
 
 def _beside_ranks(ranks: Sequence["_Remote"], options: RolloutOptions | None) -> list["_Remote"]:
@@ -108,7 +110,7 @@ class _Remote:
         self._lost: type[Exception] = SamplerLost if role == "sampler" else RankLost
         self._timeout = timeout
         self._silent = False
-        self._actor = _RemoteHost.options(**place.options, runtime_env=_environment()).remote(
+        self._actor = _RemoteHost.options(**place.options, runtime_env=_environment(place)).remote(
             alone, str(Path.cwd())
         )
         self._inbox = Inbox(functools.partial(self.ask, "take"), self._collect)

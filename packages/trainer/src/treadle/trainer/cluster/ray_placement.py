@@ -20,6 +20,7 @@ _FEWEST_CPUS = 0.5
 @dataclass(frozen=True)
 class Place:
     node: str
+    accelerator: str | None
     options: dict[str, Any]  # that put an actor there
 
 
@@ -63,7 +64,8 @@ async def reserve(
             resources = dict(bundles[index])
             counts = {"num_cpus": resources.pop("CPU"), "num_gpus": resources.pop("GPU", 0)}
             strategy = PlacementGroupSchedulingStrategy(group, index)
-            return Place(node_of[index], counts | {"resources": resources, "scheduling_strategy": strategy})
+            asked = counts | {"resources": resources, "scheduling_strategy": strategy}
+            return Place(node_of[index], kind, asked)
 
         yield {role: list(map(take, role_sizes)) for role, role_sizes in devices.items()}
     finally:

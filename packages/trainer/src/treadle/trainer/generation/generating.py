@@ -6,10 +6,8 @@ import math
 import time
 from collections.abc import Sequence
 
-import transformers
-
 from treadle.trainer.batching import Outcome
-from treadle.trainer.cluster import Cluster, RankLost, Samplers, open_cluster
+from treadle.trainer.cluster import Cluster, RankLost, Samplers, open_cluster, prepare_process
 from treadle.trainer.config import secrets_of
 from treadle.trainer.data import Inputs, Prompt, read_tokenizer
 from treadle.trainer.episodes import Episodes
@@ -27,7 +25,7 @@ _SECONDS_BETWEEN_LINES = 15
 
 async def write_generations(config: GenerationConfig) -> None:
     """Writes `config.output`, or what is missing of it. All checks come before any weights load."""
-    transformers.logging.disable_progress_bar()
+    await prepare_process(config)
     display = Display(secrets_of(config).hide)
     async with Episodes(config, read_tokenizer(config)) as player:
         inputs = await player.read_inputs(display.say)

@@ -43,7 +43,9 @@ def multi_turn(bench: Bench, shape: Shape, turns: int) -> Iterator[Result]:
     keys |= {"agent.max_turns": turns, "agent.turn_tokens": job.max_tokens}
     job = replace(job, max_tokens=turns * job.max_tokens, keys=keys)
     outcome = bench.treadle(job)
-    ours = Result(f"{_named('dense', job)} in {turns} turns", "tokens/s", _rate(job, outcome))
+    ours = Result(
+        f"{_named('dense', job)} in {turns} turns, observations count", "tokens/s", _rate(job, outcome)
+    )
     yield _beside_limit(bench, ours, job, outcome)
 
 

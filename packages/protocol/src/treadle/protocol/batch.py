@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.protocol.runs import Runs, true_runs
+from treadle.protocol.runs import Runs, as_numpy, offsets_of, true_runs
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
@@ -41,6 +41,7 @@ class DataProto:
         row_fields: Mapping[str, Any] | None = None,
     ) -> None:
         self.offsets = offsets  # [rows + 1], from 0
+        self._cuts = offsets.numpy(force=True)  # the same on the host
         self.token_fields: dict[str, Tensor] = {}
         self.row_fields: dict[str, Column] = {}
         for name, values in (token_fields or {}).items():
@@ -57,12 +58,14 @@ class DataProto:
         lengths = [len(row) for row in token_fields[first]]
         flat = {}
         for name, rows in token_fields.items():
-            if [len(row) for row in rows] != lengths:
+            if [*map(len, rows)] != lengths:
                 raise ValueError(f"the rows of {name!r} and {first!r} have different lengths")
             # An empty list has no type of its own, and would turn integers into floats.
-            filled = [row if isinstance(row, Tensor) else _tensor(row) for row in rows if len(row)]
+            filled = [
+                row if isinstance(row, Tensor) else _tensor(row) for row in itertools.compress(rows, lengths)
+            ]
             flat[name] = torch.cat(filled) if filled else torch.empty(0, dtype=torch.long)
-        return cls(_offsets(torch.tensor(lengths, dtype=torch.long)), flat, row_fields)
+        return cls(torch.from_numpy(offsets_of(np.array(lengths, np.int64))), flat, row_fields)
 
     @classmethod
     def concat(cls, batches: Sequence[DataProto]) -> DataProto:
@@ -74,7 +77,7 @@ class DataProto:
             if odd := odd | (batch.row_fields.keys() ^ first.row_fields.keys()):
                 raise ValueError(f"only some of the batches have {sorted(odd)}")
         return cls(
-            _offsets(torch.cat([batch.lengths for batch in batches])),
+            first._placed(offsets_of(np.concatenate([batch._sizes for batch in batches]))),
             {name: torch.cat([batch.flat(name) for batch in batches]) for name in first.token_fields},
             {name: _join([batch.row_fields[name] for batch in batches]) for name in first.row_fields},
         )
@@ -83,15 +86,23 @@ class DataProto:
     def lengths(self) -> Tensor:
         return self.offsets.diff()
 
+    @property
+    def _sizes(self) -> np.ndarray:
+        """`lengths` on the host."""
+        return self._cuts[1:] - self._cuts[:-1]
+
+    def _placed(self, cuts: np.ndarray) -> Tensor:
+        return torch.from_numpy(cuts).to(self.offsets.device)
+
     def __len__(self) -> int:
-        return self.offsets.shape[0] - 1
+        return len(self._cuts) - 1
 
     def __contains__(self, name: str) -> bool:
         return name in self.token_fields or name in self.row_fields
 
     def __repr__(self) -> str:
         fields = f"token_fields={list(self.token_fields)}, row_fields={list(self.row_fields)}"
-        return f"DataProto(rows={len(self)}, tokens={int(self.offsets[-1])}, {fields})"
+        return f"DataProto(rows={len(self)}, tokens={self._cuts[-1]}, {fields})"
 
     # Fields
 
@@ -106,7 +117,7 @@ class DataProto:
             return self.row_fields[key]
         # Without `max_seqlen`, padding a jagged tensor asks for rows x all tokens.
         return torch.nested.nested_tensor_from_jagged(
-            self.flat(key), self.offsets, max_seqlen=_longest(self.lengths)
+            self.flat(key), self.offsets, max_seqlen=_longest(self._sizes)
         )
 
     def __setitem__(self, name: str, values: Any) -> None:
@@ -128,8 +139,8 @@ class DataProto:
         return self.token_fields[name]
 
     def set_flat(self, name: str, values: Tensor) -> None:
-        if len(values) != self.offsets[-1]:
-            raise ValueError(f"{name!r} has {len(values)} values for {int(self.offsets[-1])} tokens")
+        if len(values) != self._cuts[-1]:
+            raise ValueError(f"{name!r} has {len(values)} values for {self._cuts[-1]} tokens")
         self.row_fields.pop(name, None)
         self.token_fields[name] = values
 
@@ -147,10 +158,10 @@ class DataProto:
 
     def where(self, mask: str) -> DataProto:
         """The same rows with only the tokens at which the field `mask` is set."""
-        starts, lengths, offsets = true_runs(self.flat(mask), self.offsets)
-        runs = Runs(starts, _offsets(lengths)[:-1], lengths, int(offsets[-1]))
+        starts, lengths, cuts = true_runs(self.flat(mask), self._cuts)
+        runs = Runs(starts, offsets_of(lengths)[:-1], lengths, int(cuts[-1]))
         tokens = {name: runs.move(values) for name, values in self.token_fields.items()}
-        return DataProto(offsets, tokens, self.row_fields)
+        return DataProto(self._placed(cuts), tokens, self.row_fields)
 
     def to(self, device: torch.device | str) -> DataProto:
         return DataProto(
@@ -171,8 +182,7 @@ class DataProto:
 
     def mask(self) -> Tensor:
         """`[rows, longest row]`, true where a padded field holds a token."""
-        lengths = self.lengths
-        return torch.arange(_longest(lengths), device=lengths.device) < lengths[:, None]
+        return torch.arange(_longest(self._sizes), device=self.offsets.device) < self.lengths[:, None]
 
     def padded(self, name: str, fill: float = 0) -> Tensor:
         """A token field as `[rows, longest row, ...]`, filled on the right. Gradients flow through it."""
@@ -186,28 +196,26 @@ class DataProto:
 
     def set_padded(self, name: str, padded: Tensor, where: str | None = None) -> None:
         """Takes back a padded view of this batch, or one of `self.where(where)` with zeros elsewhere."""
-        whole = self.offsets[:-1], self.lengths, self.offsets
-        starts, lengths, kept = true_runs(self.flat(where), self.offsets) if where else whole
-        shape = (len(self), _longest(kept.diff()))
+        whole = self._cuts[:-1], self._sizes, self._cuts
+        starts, lengths, kept = true_runs(self.flat(where), self._cuts) if where else whole
+        shape = (len(self), _longest(np.diff(kept)))
         if padded.shape[:2] != shape:
             raise ValueError(f"{name!r} has the shape {tuple(padded.shape)}, not {shape}")
-        rows = torch.searchsorted(self.offsets, starts, right=True) - 1
-        sources = rows * shape[1] + _offsets(lengths)[:-1] - kept[rows]
-        self.set_flat(name, Runs(sources, starts, lengths, int(self.offsets[-1])).move(padded.flatten(0, 1)))
+        rows = self._cuts.searchsorted(starts, side="right") - 1
+        sources = rows * shape[1] + offsets_of(lengths)[:-1] - kept[rows]
+        self.set_flat(name, Runs(sources, starts, lengths, int(self._cuts[-1])).move(padded.flatten(0, 1)))
 
     def _padder(self) -> Callable[[Tensor, float], Tensor]:
-        lengths = self.lengths
+        lengths = self._sizes
         rows, width = len(self), _longest(lengths)
-        runs = Runs(
-            self.offsets[:-1], torch.arange(rows, device=lengths.device) * width, lengths, rows * width
-        )
+        runs = Runs(self._cuts[:-1], np.arange(rows) * width, lengths, rows * width)
         return lambda values, fill: runs.move(values, fill).view(rows, width, *values.shape[1:])
 
     # Rows
 
     def split(self, token_budget: int) -> list[DataProto]:
         """Consecutive parts of at most `token_budget` tokens. A longer row is a part by itself."""
-        offsets, cuts = self.offsets.tolist(), [0]
+        offsets, cuts = self._cuts.tolist(), [0]
         while (start := cuts[-1]) < len(self):
             cuts.append(max(start + 1, bisect.bisect_right(offsets, offsets[start] + token_budget) - 1))
         return [self[start:end] for start, end in itertools.pairwise(cuts)]
@@ -236,22 +244,23 @@ class DataProto:
             rows = slice(start, start + 1)
         if isinstance(rows, slice) and rows.step in (None, 1):  # a view
             start, stop, _ = rows.indices(len(self))
-            offsets = self.offsets[start : max(start, stop) + 1]
-            first, last = int(offsets[0]), int(offsets[-1])
+            cuts = self._cuts[start : max(start, stop) + 1]
+            first, last = int(cuts[0]), int(cuts[-1])
             return DataProto(
-                offsets - first,
+                self._placed(cuts - first),
                 {name: values[first:last] for name, values in self.token_fields.items()},
                 {name: values[start:stop] for name, values in self.row_fields.items()},
             )
         chosen = rows.numpy(force=True) if isinstance(rows, Tensor) else rows
         index = np.array(np.arange(len(self))[chosen], ndmin=1)  # a copy: torch takes no negative strides
-        lengths = self.lengths[index]
-        offsets = _offsets(lengths)
-        runs = Runs(self.offsets[index], offsets[:-1], lengths, int(offsets[-1]))
+        lengths = self._sizes[index]
+        cuts = offsets_of(lengths)
+        runs = Runs(self._cuts[index], cuts[:-1], lengths, int(cuts[-1]))
+        same = torch.from_numpy(index)  # torch would read an array as a list
         return DataProto(
-            offsets,
+            self._placed(cuts),
             {name: runs.move(values) for name, values in self.token_fields.items()},
-            {name: values[index] for name, values in self.row_fields.items()},
+            {name: v[same if isinstance(v, Tensor) else index] for name, v in self.row_fields.items()},
         )
 
     # Pickling. NumPy views, unlike tensors, travel as out-of-band buffers and leave behind the
@@ -264,14 +273,11 @@ class DataProto:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         offsets, tokens, rows = ({name: _from_wire(*wire) for name, wire in part.items()} for part in state)
         self.offsets, self.token_fields, self.row_fields = offsets[""], tokens, rows
+        self._cuts = self.offsets.numpy()
 
 
-def _offsets(lengths: Tensor) -> Tensor:
-    return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
-
-
-def _longest(lengths: Tensor) -> int:
-    return int(lengths.max()) if len(lengths) else 0
+def _longest(lengths: np.ndarray) -> int:
+    return int(lengths.max(initial=0))
 
 
 def _tensor(values: Any) -> Tensor:
@@ -297,8 +303,7 @@ def _join(columns: list[Any]) -> Column:
 def _to_wire(values: Column) -> tuple[np.ndarray, torch.dtype | None]:
     if not isinstance(values, Tensor):
         return values, None
-    tensor = values.detach().cpu().contiguous()
-    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy(), tensor.dtype
+    return as_numpy(values.detach().cpu().contiguous()), values.dtype
 
 
 def _from_wire(array: np.ndarray, dtype: torch.dtype | None) -> Any:

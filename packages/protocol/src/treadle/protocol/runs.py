@@ -1,7 +1,11 @@
-"""Moves stretches of a flat tensor to other places: all that selecting and padding rows comes to."""
+"""Moves stretches of a flat tensor to other places: all that selecting and padding rows comes to.
+
+Places are worked out in NumPy, whose calls on small arrays cost a fraction of torch's.
+"""
 
 import functools
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,48 +13,65 @@ _LONG = 128  # on average; from here a copy for each stretch is faster than an i
 
 
 class Runs:
-    """Stretch `i` has `lengths[i]` entries, and goes from `sources[i]` to `targets[i]` in `size` entries."""
+    """Stretch `i` has `lengths[i]` entries, and goes from `sources[i]` to `targets[i]` in `size` entries.
 
-    def __init__(self, sources: Tensor, targets: Tensor, lengths: Tensor, size: int) -> None:
+    The targets rise, and the stretches there do not overlap.
+    """
+
+    def __init__(self, sources: np.ndarray, targets: np.ndarray, lengths: np.ndarray, size: int) -> None:
         self._sources, self._targets, self._lengths = sources, targets, lengths
         self._size = size
         self._total = int(lengths.sum())
 
     def move(self, values: Tensor, fill: float = 0) -> Tensor:
         """Gradients flow through it."""
-        shape = (self._size, *values.shape[1:])
-        result = values.new_empty(shape) if self._total == self._size else values.new_full(shape, fill)
+        shape, fills = (self._size, *values.shape[1:]), self._total < self._size
         if values.is_cpu and not values.requires_grad and self._total >= _LONG * len(self._lengths):
-            same_size = torch.int16 if values.dtype == torch.bfloat16 else values.dtype  # NumPy lacks it
-            source, target = values.view(same_size).numpy(), result.view(same_size).numpy()
+            result = values.new_full(shape, fill) if fills else values.new_empty(shape)
+            source, target = as_numpy(values), as_numpy(result)
             for start, place, length in zip(*self._lists, strict=True):
                 target[place : place + length] = source[start : start + length]
             return result
-        sources, targets = (index.to(values.device) for index in self._indices)
-        return result.index_copy_(0, targets, values.index_select(0, sources))
+        taken = values.index_select(0, self._reads.to(values.device))
+        if not fills:
+            return taken
+        return values.new_full(shape, fill).index_copy_(0, self._writes.to(values.device), taken)
 
     @functools.cached_property
     def _lists(self) -> list[list[int]]:
-        return [tensor.tolist() for tensor in (self._sources, self._targets, self._lengths)]
+        return [array.tolist() for array in (self._sources, self._targets, self._lengths)]
 
     @functools.cached_property
-    def _indices(self) -> tuple[Tensor, Tensor]:
-        lengths = self._lengths
-        run = torch.repeat_interleave(lengths, output_size=self._total)
-        within = torch.arange(self._total, device=lengths.device) - (lengths.cumsum(0) - lengths)[run]
-        return self._sources[run] + within, self._targets[run] + within
+    def _reads(self) -> Tensor:
+        return self._entries(self._sources)
+
+    @functools.cached_property
+    def _writes(self) -> Tensor:
+        return self._entries(self._targets)
+
+    def _entries(self, starts: np.ndarray) -> Tensor:
+        shifts = starts - offsets_of(self._lengths)[:-1]
+        return torch.from_numpy(shifts.repeat(self._lengths) + np.arange(self._total))
 
 
-def true_runs(mask: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    """Where each begins when they lie end to end, and where the last ends."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    lengths.cumsum(out=offsets[1:])
+    return offsets
+
+
+def as_numpy(values: Tensor) -> np.ndarray:
+    """The same memory. NumPy lacks bfloat16, so that shows as integers."""
+    return (values.view(torch.int16) if values.dtype == torch.bfloat16 else values).numpy()
+
+
+def true_runs(mask: Tensor, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The start and length of each stretch in which `mask` holds, none crossing a row's end.
 
     Also the offsets of the rows once only those entries are left.
     """
     flags = mask.bool().numpy(force=True)
-    changes = torch.from_numpy((flags[1:] != flags[:-1]).nonzero()[0] + 1)
-    cuts = torch.cat([changes, offsets.cpu()]).unique()
-    kept = torch.from_numpy(flags[cuts[:-1].numpy()])
-    before = torch.nn.functional.pad((cuts.diff() * kept).cumsum(0), (1, 0))
-    found = cuts[:-1][kept], cuts.diff()[kept], before[torch.searchsorted(cuts, offsets.cpu())]
-    starts, lengths, left = (tensor.to(offsets.device) for tensor in found)
-    return starts, lengths, left
+    cuts = np.union1d((flags[1:] != flags[:-1]).nonzero()[0] + 1, offsets)
+    kept, lengths = flags[cuts[:-1]], np.diff(cuts)
+    return cuts[:-1][kept], lengths[kept], offsets_of(lengths * kept)[cuts.searchsorted(offsets)]

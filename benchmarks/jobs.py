@@ -58,8 +58,9 @@ class Job:
         options = {"max_completion_length": self.max_tokens} if self.max_tokens else {}
         if self.app == "ppo":
             options |= {"num_generations": self.samples, "beta": 0}
-        given = {"app": self.app, "model": self.model, "dtype": dtype(), "options": options | self.trl}
+        given: dict[str, Any] = {"app": self.app, "model": self.model, "dtype": dtype()}
         given |= {"rows": self.prompts * self.samples, "batch": batch, "steps": self.steps}
+        given["options"] = options | self.trl
         return sides.call("run_trl.train", self.folder_in(scratch), fresh=fresh, **given)
 
     def folder_in(self, scratch: Path) -> Path:

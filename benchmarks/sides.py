@@ -71,7 +71,7 @@ class Sides:
         steps: list[dict[str, float]] = []
         seen, launched = _size(metrics), time.time()
         forks = not fresh and not torch.accelerator.is_available()
-        server = (forks and self._servers.pop(side, None)) or _start(side, forks=forks)
+        server = self._servers.pop(side) if forks and side in self._servers else _start(side, forks=forks)
         assert server.stdin
         assert server.stdout
         server.stdin.write(f"{folder}\n".encode())

@@ -39,7 +39,7 @@ def grpo(
 def multi_turn(bench: Bench, shape: Shape, turns: int) -> Iterator[Result]:
     """The tokens of `shape` are those of a turn. TRL's turns need tool calls, which no random model makes."""
     job = _timed_job(bench, "dense", shape)
-    keys = {"agent.environment": f"{workloads.__file__}:Doubter", "reward.function": None}
+    keys: dict[str, Any] = {"agent.environment": f"{workloads.__file__}:Doubter", "reward.function": None}
     keys |= {"agent.max_turns": turns, "agent.turn_tokens": job.max_tokens}
     job = replace(job, max_tokens=turns * job.max_tokens, keys=keys)
     outcome = bench.treadle(job)

@@ -24,7 +24,7 @@ _PRIVATE = {
     "RAY_AUTH_MODE": "token",  # against other users of this machine
     "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
     "RAY_worker_niceness": "0",  # by default, anything else on the machine would starve the ranks
-    "RAY_enable_worker_prestart": "0",  # spare processes would only delay the workers
+    "RAY_prestart_worker_first_driver": "0",  # spare processes would only delay the workers
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 

@@ -27,7 +27,7 @@ class _Tape:
 
 class _GrowingLayer(DynamicLayer):
     def __init__(self, filled: DynamicLayer) -> None:
-        vars(self).update(vars(filled))
+        self.__dict__.update(vars(filled))
         self._tapes = _Tape(), _Tape()
 
     @torch.compiler.disable

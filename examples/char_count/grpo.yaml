@@ -1,4 +1,4 @@
-# GRPO then carries it to long words. run.sh names the model, the data and the folder.
+# GRPO then finds that working the answer out pays. run.sh names the model, the data and the folder.
 reward:
   function: score.py:compute_score
 rollout:
@@ -9,6 +9,6 @@ actor:
   lr: 1.5e-5
   schedule: linear
 run:
-  steps: 40
+  steps: 20
   prompts_per_step: 8
   save_every: 0

@@ -6,7 +6,7 @@ out=${1:-runs/char_count}
 
 measure() {
   treadle eval --config "$here/grpo.yaml" model.path="$out/$1/model" data.val="$out/data/test.jsonl" \
-    eval.figure=correct run.dir="$out/$1_eval"
+    run.dir="$out/$1_eval"
 }
 
 python3 "$here/make_data.py" "$out/data"

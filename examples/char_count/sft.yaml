@@ -1,4 +1,4 @@
-# Short words teach the worked answer. run.sh names the data and the folder.
+# Teaches both a bare answer and a worked one. run.sh names the data and the folder.
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 actor:

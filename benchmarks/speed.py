@@ -67,6 +67,7 @@ FEATURES: dict[str, dict[str, Case]] = {
     "generate": {
         "short": case("small", steps.generate, (48, 1, 128), 0, "48"),
         "short_groups": case("small", steps.generate, (12, 4, 128), 0, "48"),
+        "short_whole": case("small", steps.generate, (32, 1, 384), 0, "32"),  # most answers end by themselves
         "long": case("large", steps.generate, (16, 1, 64), 3, "8"),
         "long_groups": case("large", steps.generate, (4, 4, 64), 3, "8"),
     },

@@ -156,6 +156,23 @@ def test_turns_are_numbered_and_rewarded_across_the_rows_of_an_episode():
     assert batch.where("loss_mask").flat("advantages").tolist() == [0, 1, 12]
 
 
+@pytest.mark.parametrize(
+    ("rewards", "expected"),
+    [({"turn_rewards/0": 1.0, "turn_rewards/1": 2.0, "turn_rewards/2": 3.0}, [1, 23, 12]), ({}, [0, 26, 10])],
+)
+def test_turns_keep_their_order_when_an_agent_returns_to_an_earlier_row(rewards, expected):
+    objective = Objective(
+        AlgorithmOptions(advantage=by_turn), CorrectionOptions(), on_policy=True, max_tokens=8
+    )
+    rows = [
+        Transcript([7] * n, [False, True] * (n // 2), [0.0] * n, [0] * n, turns=turns)
+        for n, turns in ((4, [0, 2]), (2, [1]))
+    ]
+    episode = Episode(0, Prompt("here", [7], "set", None, {}, {}), rows, "", {"score": 6.0, **rewards}, None)
+    batch, _ = objective.with_advantages(join_groups([as_group([episode], objective.needs)]), 0)
+    assert batch.where("loss_mask").flat("advantages").tolist() == expected
+
+
 def test_the_prompt_shows_the_tools(train):
     template = f"data.chat_template={EXAMPLES / 'calculator/template.jinja'}"
     (step,) = train("agent.tools=own.py:look_up", template, "agent.call_format=llama", "run.steps=1")

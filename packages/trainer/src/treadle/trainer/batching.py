@@ -172,7 +172,10 @@ def _turns(episode: Episode) -> tuple[list[np.ndarray], list[np.ndarray]]:
         raise UserError(
             f"{episode.prompt.place}: the reward gave {len(given)} turn_rewards for {len(ends)} turns."
         )
+    # An agent may return to an earlier row, so the rows need not have their turns in order.
+    order = np.argsort([turn for row in episode.rows for turn in row.turns] or np.arange(len(ends)))
+    ends, numbers = ends[order], order.argsort()[(np.cumsum(edges[:-1] > 0) - 1).clip(min=0)]
     rewards = np.zeros(len(sampled), np.float32)
     rewards[ends if given else ends[-1:]] = given or score["score"]
     starts = np.cumsum([len(row.tokens) for row in episode.rows])[:-1]
-    return np.split((np.cumsum(edges[:-1] > 0) - 1).clip(min=0), starts), np.split(rewards, starts)
+    return np.split(numbers, starts), np.split(rewards, starts)

@@ -88,5 +88,8 @@ def test_replayed_steps_give_the_same_completions(family, first_keys, cache_toke
 def test_a_model_that_cannot_be_captured_is_tried_once_and_decodes_anyway(monkeypatch):
     expected, tries = generate(make_sampler(), make_requests()), []
     capture_as_on_cuda(monkeypatch, lambda step: (step(), tries.append(step)))
-    assert generate(make_sampler(), make_requests()) == expected
+    sampler = make_sampler()
+    assert generate(sampler, make_requests()) == expected
+    asyncio.run(load(sampler, tiny_models.plain(tiny_models.folder("llama")), 0))
+    generate(sampler, make_requests())
     assert len(tries) == 1

@@ -39,6 +39,12 @@ class DecodeGraphs:
         self._keys = torch.empty(0, dtype=torch.int32, device=device)
         self._graphs: dict[int, tuple[Tensor, Step]] = {}
 
+    def clear(self) -> None:
+        """Frees the graphs, and with them their pool. A model that allowed none is not tried again."""
+        self._graphs.clear()
+        self._capture = self._capture and self._new_capture(self._keys.device)
+        self._keys = self._keys.new_empty(0)
+
     def run(self, plan: Pass) -> Tensor | None:
         """The logits, until the next call; None unless a graph serves, which takes one token a job."""
         rows = len(plan.tokens)
@@ -49,8 +55,7 @@ class DecodeGraphs:
         paths = [*plan.paths, array("i", spare)]
         keys = torch.frombuffer(bytearray().join(paths), dtype=torch.int32)
         if len(keys) > len(self._keys):
-            self._graphs.clear()
-            self._capture = self._new_capture(self._keys.device) or self._capture  # a pool ends with them
+            self.clear()
             self._keys = self._keys.new_zeros(max(4 * len(keys), _FIRST_KEYS))
         self._keys[: len(keys)].copy_(keys, non_blocking=True)
 

@@ -31,7 +31,8 @@ class PagedDecoder:
         self._model = model
         self._device = model.device
         # A recording on the CPU cannot see into compiled code.
-        self._new_graphs = CpuGraphs if self._device.type == "cpu" and not compiled else DecodeGraphs
+        graphs = CpuGraphs if self._device.type == "cpu" and not compiled else DecodeGraphs
+        self._graphs = graphs(self._logits, self._device)
         self._cache_tokens = cache_tokens
         self._pass_tokens = pass_tokens
         self._cache: list[tuple[Tensor, Tensor]] = []  # for each call of attention: [slots, heads, size]
@@ -44,7 +45,7 @@ class PagedDecoder:
         if free:
             self._cache.clear()
             self._routes = None
-            self._graphs = self._new_graphs(self._logits, self._device)
+            self._graphs.clear()
 
     def step(self, jobs: Sequence[Job]) -> tuple[list[Job], Tensor]:
         plan = self._scheduler.plan(jobs)

@@ -129,3 +129,13 @@ def test_an_adapter_that_does_not_fit_is_refused(tmp_path):
     (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "use_dora": true}')
     with pytest.raises(UserError, match="sets use_dora"):
         make_engine(lora_adapter=str(tmp_path))
+
+
+@torch.no_grad()
+def test_an_adapter_on_a_float32_layer_of_a_bfloat16_model_computes_as_peft_does():
+    options = ModelOptions(path=tiny_models.folder(), dtype="bfloat16", lora_rank=2)
+    layer = models.load_model(options, CPU).model.layers[0].mlp.up_proj
+    layer.base_layer.float()
+    layer.lora_B["default"].weight.normal_()
+    x = torch.randn(3, layer.in_features)
+    torch.testing.assert_close(layer(x), type(layer).forward(layer, x), rtol=0.02, atol=0.02)

@@ -32,6 +32,17 @@ def test_a_replay_computes_with_what_the_inputs_now_hold(implementation, dtype):
         assert torch.equal(replay(), step())
 
 
+@pytest.mark.skipif(native.extension() is None, reason="the extension is not built")
+@torch.inference_mode()
+def test_a_replay_reads_the_keys_of_segments_that_were_used_before():
+    q, cache = torch.randn(1, 2, 8), torch.randn(4, 1, 8)
+    segments = Segments.from_counts(torch.tensor([0]), [1], [1], "cpu")
+    attention(q, cache, cache, segments, scale=0.5)
+    _, replay = record(lambda: attention(q, cache, cache, segments, scale=0.5))
+    segments.keys.fill_(3)
+    torch.testing.assert_close(replay(), cache[3].expand(1, 2, 8))
+
+
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 @torch.inference_mode()
 def test_a_replay_repeats_onednns_packed_product(monkeypatch):

@@ -29,7 +29,7 @@ def record(step: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor] | N
         _recording.reset(token)
 
     def replay() -> Tensor:
-        for each in tape.calls:
+        for each in (*tape.first, *tape.calls):
             each()
         return result
 
@@ -43,11 +43,18 @@ def call(kernel: Callable[..., object], *args: Any) -> None:
         tape.calls.append(functools.partial(kernel, *args))
 
 
+def before_each(forget: Callable[[], object]) -> None:
+    """In a recording, makes each replay begin with one call of `forget`."""
+    if tape := _recording.get():
+        tape.first.add(forget)
+
+
 class _Tape(TorchDispatchMode):
     """Every tensor stays where it is, so views and allocations need no repeating."""
 
     def __init__(self) -> None:
         super().__init__()
+        self.first: set[Callable[[], object]] = set()
         self.calls: list[Callable[[], object]] = []
         self.repeatable = True
         self._kept: list[object] = []

@@ -140,8 +140,9 @@ def _adapted(layer: Any, x: Tensor) -> Tensor:
 
     The base's product comes last, so that recomputing what the adapter saves stops short of it.
     """
-    low = F.linear(x, layer.lora_A["default"].weight) * layer.scaling["default"]
-    return F.linear(low, layer.lora_B["default"].weight).add_(layer.base_layer(x))
+    down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+    low = F.linear(x.to(down.dtype), down) * layer.scaling["default"]  # a router may compute in float32
+    return F.linear(low, up).to(x.dtype).add_(layer.base_layer(x))
 
 
 def _new_config(model: PreTrainedModel, options: ModelOptions) -> Any:

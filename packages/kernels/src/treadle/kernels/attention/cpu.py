@@ -17,8 +17,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scoring: Scorin
     queries, heads, _ = q.shape
     out = q.new_empty(queries, heads, v.shape[2])
     lse = q.new_empty(queries, heads, dtype=torch.float32)
-    if native.extension() not in segments.plans:
-        replay.call(segments.plans.clear)  # a replay finds other keys in the segments
+    replay.before_each(segments.plans.clear)  # a replay finds other keys in the segments
     replay.call(lambda: _problem(q, k, v, out, lse, segments, scoring).forward())
     return out, lse
 

@@ -342,6 +342,28 @@ def test_a_generation_config_that_transformers_would_not_save_is_exported_as_it_
     assert json.loads(Path(tmp_path / "out/generation_config.json").read_text())["temperature"] == 0.6
 
 
+def test_a_sampler_s_copy_is_probed_unless_an_engine_has_the_same_model(monkeypatch, tmp_path):
+    path, probed, is_causal = tiny_models.save(tmp_path), [], models.loading.is_causal
+    engine = make_engine(path=path)
+    monkeypatch.setattr(models.loading, "is_causal", lambda model: probed.append(model) or is_causal(model))
+    copy = models.load_model(ModelOptions(path=path, dtype="float32"), CPU)
+    assert not probed
+    inputs = models.single_row(engine.backend.network.model, models.probe_tokens(copy, 5))
+    assert models.packs(copy)
+    torch.testing.assert_close(copy(**inputs).logits, engine.backend.network.model(**inputs).logits)
+    tiny_models.save(tmp_path, "qwen3")
+    assert [models.load_model(ModelOptions(path=path, dtype="float32"), CPU)] == probed
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_loaded_model_outlives_a_change_to_its_file(dtype, tmp_path):
+    model = models.load_model(ModelOptions(path=tiny_models.save(tmp_path), dtype=dtype), CPU)
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    with (tmp_path / "model.safetensors").open("r+b") as file:
+        file.write(bytes((tmp_path / "model.safetensors").stat().st_size))
+    torch.testing.assert_close(model.state_dict(), before)
+
+
 def test_misuse_is_refused():
     frozen = make_engine(options=EngineOptions())
     with pytest.raises(ValueError, match="no optimizer"):

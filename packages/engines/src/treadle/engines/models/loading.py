@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -30,6 +31,8 @@ _KINDS = {
     False: ("AutoModelForCausalLM", "MODEL_FOR_CAUSAL_LM_MAPPING", "causal language model"),
     True: ("AutoModelForSequenceClassification", "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING", "classifier"),
 }
+# The text models in use that have passed the probes for packing.
+_PACKING: weakref.WeakValueDictionary[tuple[object, ...], PreTrainedModel] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -196,11 +199,11 @@ def read_placed(options: ModelOptions, device: torch.device, *, classifier: bool
 
 
 def load_model(options: ModelOptions, device: torch.device) -> PreTrainedModel:
-    """The model on `device`, with those of treadle's kernels that it can take."""
+    """The model on `device`, with the kernels that it can take. An engine's copy may have shown which."""
     model = read_placed(options, device)
     if options.has_adapter:
         Adapter(model, options)
-    adapt(model, options)
+    adapt(model, options, like=_PACKING.get(_identity(model, options)))
     return model
 
 
@@ -208,20 +211,33 @@ def place(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:
     model.to(device)
     if device.type == "cpu":  # unmaps the file, which would stay in memory, and which the user may overwrite
         for parameter in model.parameters():
-            parameter.data = parameter.data.clone()
+            storage = parameter.untyped_storage()
+            if not storage.resizable() or storage.nbytes() != parameter.nbytes:  # else it is a copy already
+                parameter.data = parameter.data.clone()
     return model
 
 
-def adapt(model: PreTrainedModel, options: ModelOptions, *, classifier: bool = False) -> None:
-    """Gives `model` those of treadle's kernels that it can take."""
-    if not classifier and not is_causal(model):
+def adapt(
+    model: PreTrainedModel,
+    options: ModelOptions,
+    *,
+    classifier: bool = False,
+    like: PreTrainedModel | None = None,
+) -> None:
+    """Gives `model` those of treadle's kernels that it can take. `like` is a copy that has been probed."""
+    if not classifier and not like and not is_causal(model):
         raise UserError(f"model.path: the tokens of {options.path} see later ones, so it is no causal model.")
     keep_soft_cap(model)
     if not classifier or scores_last_token(model):
         take_over_routers(model)
-        plug_in_attention(model)
+        if like:
+            model.set_attn_implementation(like.config._attn_implementation)
+        else:
+            plug_in_attention(model)
     if takes_images(model.config):
         plug_in_images(model)
+    elif packs(model):
+        _PACKING.setdefault(_identity(model, options), model)
     fuse_layers(model)
     if packs(model) and model.device.type == "cpu" and not options.compile:  # the compiler fuses them itself
         fuse_rotations(model)
@@ -245,6 +261,10 @@ def stop_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> froz
         declared = getattr(source, "eos_token_id", None)
         ids.update([declared] if isinstance(declared, int) else declared or ())
     return frozenset(ids)
+
+
+def _identity(model: PreTrainedModel, options: ModelOptions) -> tuple[object, ...]:
+    return type(model), repr(options), model.config.to_json_string(use_diff=False), model.dtype, model.device
 
 
 def _auto_class(config: PreTrainedConfig, classifier: bool) -> Any:

@@ -151,3 +151,11 @@ def test_options_of_the_optimizer_and_the_sampler_change_the_weights(train):
         "rollout.top_p=0.5 rollout.top_k=5 rollout.stop=e"
     )
     assert [option for option in options.split() if weights(option) == plain] == []
+
+
+def test_the_heap_is_warmed_for_the_weights_in_the_files_and_for_no_model_that_is_absent(tmp_path):
+    path = tiny_models.save(tmp_path)
+    assert models.stored_weights(path) == tiny_models.plain(path).num_parameters()
+    (tmp_path / "model.safetensors").write_bytes(b"broken")
+    for absent in (path, "nobody/nothing", "/no/such/folder", "not a name", str(tmp_path / "config.json")):
+        assert models.stored_weights(absent) == 0

@@ -18,6 +18,7 @@ from treadle.trainer.folder import replacing
 from treadle.trainer.record import Record
 from treadle.trainer.restarts import began
 from treadle.trainer.stopping import StopRequest
+from treadle.trainer.warming import warm_heap
 
 # `treadle check` sets it. It makes what an app gets in place of a `Run`, from a feed that has been read.
 STAND_IN: contextvars.ContextVar[Callable[[Feed], Awaitable[Any]]] = contextvars.ContextVar("stand_in")
@@ -30,10 +31,12 @@ async def open_with(config: RunConfig, feed: Feed) -> AsyncIterator["Run"]:
     minutes = config.run.max_minutes
     deadline = began() + 60 * minutes if minutes else None
     config.check_layouts()
+    if not (stand_in := STAND_IN.get(None)):
+        warm_heap(config)
     async with contextlib.AsyncExitStack() as cleanup:
         record = Record(config, cleanup)
         await feed.read(record, cleanup)
-        if stand_in := STAND_IN.get(None):
+        if stand_in:
             yield await stand_in(feed)
             return
         cleanup.enter_context(record.folder.locked())

@@ -19,6 +19,7 @@ from treadle.engines.models.loading import (
     read_model,
     read_placed,
     stop_ids,
+    stored_weights,
     with_score_head,
 )
 from treadle.engines.models.lora import Adapter, quantizable
@@ -72,6 +73,7 @@ __all__ = [
     "share_host",
     "single_row",
     "stop_ids",
+    "stored_weights",
     "takes_images",
     "tower_of",
     "usable_cpus",

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+import safetensors
 import torch
 import transformers
 from torch import Tensor
@@ -198,11 +200,17 @@ def read_placed(options: ModelOptions, device: torch.device, *, classifier: bool
     return on_shared_base(key, read) if options.has_adapter and not classifier else read()
 
 
-def load_model(options: ModelOptions, device: torch.device) -> PreTrainedModel:
+def load_model(
+    options: ModelOptions,
+    device: torch.device,
+    before_probes: Callable[[PreTrainedModel], None] | None = None,
+) -> PreTrainedModel:
     """The model on `device`, with the kernels that it can take. An engine's copy may have shown which."""
     model = read_placed(options, device)
     if options.has_adapter:
         Adapter(model, options)
+    if before_probes:
+        before_probes(model)
     adapt(model, options, like=_PACKING.get(_identity(model, options)))
     return model
 
@@ -241,6 +249,17 @@ def adapt(
     fuse_layers(model)
     if packs(model) and model.device.type == "cpu" and not options.compile:  # the compiler fuses them itself
         fuse_rotations(model)
+
+
+def stored_weights(path: str) -> int:
+    """How many the model's files on this machine hold, by their headers."""
+    count = 0
+    with contextlib.suppress(OSError, safetensors.SafetensorError):  # loading says what is wrong
+        config = transformers.utils.cached_file(path, "config.json", local_files_only=True)
+        for file in Path(config).parent.glob("model*.safetensors") if config else ():
+            with safetensors.safe_open(file, "np") as opened:
+                count += sum(math.prod(opened.get_slice(name).get_shape()) for name in opened.offset_keys())
+    return count
 
 
 def context_length(config: PreTrainedConfig) -> int | None:

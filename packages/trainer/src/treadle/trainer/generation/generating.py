@@ -18,6 +18,7 @@ from treadle.trainer.generation.output import OWN_COLUMNS, Output
 from treadle.trainer.progress import Display
 from treadle.trainer.scoring import RewardWatch
 from treadle.trainer.tasks import as_they_end
+from treadle.trainer.warming import warm_heap
 
 _MOST_DEPTH = 8  # the episodes that are begun for each place in a sampler's batch
 _SECONDS_BETWEEN_LINES = 15
@@ -26,6 +27,7 @@ _SECONDS_BETWEEN_LINES = 15
 async def write_generations(config: GenerationConfig) -> None:
     """Writes `config.output`, or what is missing of it. All checks come before any weights load."""
     await prepare_process(config)
+    warm_heap(config)
     display = Display(secrets_of(config).hide)
     async with Episodes(config, read_tokenizer(config)) as player:
         inputs = await player.read_inputs(display.say)

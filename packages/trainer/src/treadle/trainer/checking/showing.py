@@ -8,6 +8,7 @@ import numpy as np
 
 from treadle.trainer.data import Example, Prompt
 from treadle.trainer.data.conversations import Line
+from treadle.trainer.data.store import Store
 
 _SAMPLE = 10_000  # rows of a split
 _PERCENTILES = {"least": 0, "50%": 50, "90%": 90, "99%": 99, "most": 100}
@@ -16,9 +17,9 @@ _SHOWN = 4000  # characters
 
 def sample_of(rows: Sequence[Any]) -> list[Any]:
     """All, or of many an evenly spaced choice with the first and the last."""
-    if len(rows) <= _SAMPLE:
+    if len(rows) <= _SAMPLE or not isinstance(rows, Store):
         return list(rows)
-    return [rows[index] for index in np.linspace(0, len(rows) - 1, _SAMPLE, dtype=int).tolist()]
+    return list(rows.pick(np.linspace(0, len(rows) - 1, _SAMPLE, dtype=int).tolist()))
 
 
 def describe_first(row: Prompt | Example, tokenizer: Any) -> str:

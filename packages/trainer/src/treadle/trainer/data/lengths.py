@@ -4,9 +4,10 @@ A row's tokens are those of its words, which are counted once for each word, and
 which are learned from other rows of the same shape.
 """
 
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -32,10 +33,16 @@ class _Words(dict[str, int]):
         self[""] = 2  # a second space, which may also part the next word from its own
 
     def __missing__(self, word: str) -> int:
-        if len(self) >= _MOST_WORDS or len(word) > _LONGEST_WORD or _SERIAL.search(word):
-            return len(word.encode()) + 1
-        count = self[word] = len(self._tokenizer.encode(f" {word}", add_special_tokens=False))
-        return count
+        return len(word.encode()) + 1
+
+    def learn(self, words: Iterable[str]) -> None:
+        """All at once, since a call to the tokenizer costs several times what a word does."""
+        if room := _MOST_WORDS - len(self):
+            unknown = itertools.filterfalse(self.__contains__, words)
+            new = [w for w in dict.fromkeys(unknown) if len(w) <= _LONGEST_WORD and not _SERIAL.search(w)][
+                :room
+            ]
+            self.update(zip(new, _counts(self._tokenizer, [f" {word}" for word in new]), strict=True))
 
 
 @dataclass
@@ -56,7 +63,7 @@ class _Shape:
 class Lengths:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._word = _Words(tokenizer).__getitem__
+        self._words = _Words(tokenizer)
         self._shapes: dict[str | None, _Shape] = defaultdict(_Shape)
         self._rows = 0
 
@@ -68,7 +75,9 @@ class Lengths:
         Args:
             measure: gives the true sizes of the drafts with these indices.
         """
-        counts = [sum(map(self._word, " ".join(draft.texts).split(" "))) for draft in drafts]
+        words = [" ".join(draft.texts).split(" ") for draft in drafts]
+        self._words.learn(itertools.chain.from_iterable(words))
+        counts = [sum(map(self._words.__getitem__, own)) for own in words]
         shapes = [self._shapes[draft.shape] for draft in drafts]
         samples = []
         for index, (draft, count, shape) in enumerate(zip(drafts, counts, shapes, strict=True)):
@@ -79,9 +88,10 @@ class Lengths:
         self._rows += len(drafts)
 
         sizes = dict(zip(samples, measure(samples), strict=True))
+        exact = _counts(self._tokenizer, [text for index in samples for text in drafts[index].texts])
         for index, size in sizes.items():
             # A count may be far too high, which would hide what the template adds.
-            least = min(counts[index], sum(map(self._tokens_in, drafts[index].texts)))
+            least = min(counts[index], sum(itertools.islice(exact, len(drafts[index].texts))))
             shape, added = shapes[index], max(size - least, 0)
             shape.most_added, shape.all_added = max(shape.most_added, added), shape.all_added + added
         bounds = [
@@ -93,5 +103,8 @@ class Lengths:
             sizes.update(zip(near, measure(near), strict=True))
         return [sizes.get(index, bound) for index, bound in enumerate(bounds)]
 
-    def _tokens_in(self, text: str) -> int:
-        return len(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+def _counts(tokenizer: Any, texts: list[str]) -> Iterator[int]:
+    if texts:
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        yield from map(len, tokenizer(texts, **options)["input_ids"])

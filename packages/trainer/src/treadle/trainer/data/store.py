@@ -91,8 +91,12 @@ class Store(Sequence[T]):
         return self._take(chosen) if isinstance(chosen, range) else self._take([chosen])[0]
 
     def __iter__(self) -> Iterator[T]:
-        for start in range(0, len(self), _CHUNK):
-            yield from self[start : start + _CHUNK]
+        return self.pick(range(len(self)))
+
+    def pick(self, indices: Sequence[int]) -> Iterator[T]:
+        """The rows at `indices`, which are tokenised many at a time."""
+        for start in range(0, len(indices), _CHUNK):
+            yield from self._take(indices[start : start + _CHUNK])
 
     def fingerprint(self) -> str:
         """Changes with the text of any row, and through the first row's tokens with the templates."""

@@ -293,6 +293,20 @@ def test_one_file_s_tensors_are_held_at_a_time(tmp_path, monkeypatch, keys):
     assert tiny_models.plain(tmp_path / "out").config.num_hidden_layers == 12
 
 
+def test_tensors_that_stay_in_the_checkpoint_s_file_are_exported_exactly(tmp_path, monkeypatch):
+    options = ModelOptions(path=tiny_models.folder("qwen3_moe"), dtype="float32")
+    engine = Engine(options, TrainOptions(), device=torch.device("cpu"))
+    engine.save(tmp_path / "saved")
+    engine.export(tmp_path / "own")
+    monkeypatch.setattr(stored, "_LEAST_MAPPED", 0)
+    monkeypatch.delattr(stored.SavedWeights, "read")
+    convert_checkpoint(str(tmp_path / "saved"), options, tmp_path / "out")
+    torch.testing.assert_close(tensors(tmp_path / "out"), tensors(tmp_path / "own"), **EXACT)
+    os.truncate(tmp_path / "saved/__0_0.distcp", 1000)
+    with pytest.raises(UserError, match="is damaged"):
+        convert_checkpoint(str(tmp_path / "saved"), options, tmp_path / "again")
+
+
 def test_an_output_layer_that_only_the_config_ties_stays_apart(tmp_path):
     base = shutil.copytree(tiny_models.folder(), tmp_path / "base")
     weights = tensors(base)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from treadle.engines.flushing import flushing
 from treadle.engines.ranks import Group
 
 State = dict[str, Any]
@@ -49,8 +50,12 @@ def _run(action: str, state: State, path: str | Path, group: Group) -> None:
     # Left in place, since `catch_warnings` is not safe beside other threads.
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     where = path if "://" in str(path) else Path(path)
+    own = [where / f"__{group.rank}_0.distcp"] if action == "save" and isinstance(where, Path) else []
     try:
-        getattr(dcp, action)(state, checkpoint_id=where, process_group=group.handle, no_dist=group.size == 1)
+        with flushing(lambda: own):
+            getattr(dcp, action)(
+                state, checkpoint_id=where, process_group=group.handle, no_dist=group.size == 1
+            )
     except dcp.CheckpointException as error:  # it is no Exception, and wraps the one that matters
         cause, _ = next(iter(error.failures.values()))
         raise OSError(f"cannot {action} {path}: {type(cause).__name__}: {cause}") from cause

@@ -67,7 +67,7 @@ def convert_checkpoint(
 
             def exact(name: str) -> Tensor:
                 if name in saved.shapes:
-                    return saved.read(name)
+                    return saved.read(name) if adapter or dtype != torch.float32 else saved.view(name)
                 assert base
                 name = name.replace(".base_layer.", ".")
                 return _through_4_bits(base.take(name)) if name in small else base.take(name)

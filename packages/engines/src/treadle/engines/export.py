@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import safetensors
 from torch import Tensor
 
+from treadle.engines.flushing import flushing
 from treadle.engines.models import blocks_of, experts_as_published
 
 if TYPE_CHECKING:
@@ -97,7 +98,7 @@ def _saving(model: PreTrainedModel, path: Path) -> Iterator[None]:
         # Some versions of transformers refuse to save a generation config that they load.
         model.generation_config = generation and type(generation)()
         path.mkdir(parents=True, exist_ok=True)
-        with writing(path):
+        with writing(path), flushing(path.iterdir):
             yield
         if generation:
             generation.to_json_file(path / "generation_config.json")

@@ -1,6 +1,7 @@
 """Gives the tensors of a checkpoint, or of a model's own files, one at a time."""
 
 import functools
+import mmap
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from treadle.engines.reading import read_hollow
 from treadle.protocol import UserError
 
 _PREFIX = "weights.model."
+_LEAST_MAPPED = 2**21  # bytes; each mapping holds a file descriptor
 
 
 class SavedWeights:
@@ -35,6 +37,18 @@ class SavedWeights:
             for key, entry in metadata.state_dict_metadata.items()
             if key.startswith(_PREFIX)
         }
+        self._places = {index.fqn: place for index, place in metadata.storage_data.items()}  # of some part
+
+    def view(self, name: str) -> Tensor:
+        """As `read`, but one that lies whole on a disk stays there. It may be unaligned, so only copy it."""
+        place = self._places[_PREFIX + name]
+        if "://" not in self._path and place.length >= max(4 * self.shapes[name].numel(), _LEAST_MAPPED):
+            found = self._attempt(
+                lambda: _map(Path(self._path, place.relative_path), place.offset, place.length)
+            )
+            if found is not None and found.shape == self.shapes[name]:
+                return found
+        return self.read(name)
 
     def read(self, name: str) -> Tensor:
         import torch.distributed.checkpoint as dcp
@@ -56,6 +70,28 @@ class SavedWeights:
             raise UserError(
                 f"{self._path} is damaged or out of reach: {type(cause).__name__}: {cause}"
             ) from cause
+
+
+def _map(file: Path, offset: int, length: int) -> Tensor | None:
+    """The tensor that `torch.save` wrote there, if torch tells where its values lie."""
+    from torch.distributed.checkpoint.utils import _create_file_view
+
+    skipped = offset % mmap.ALLOCATIONGRANULARITY
+    with file.open("rb") as stream:
+        pages = mmap.mmap(stream.fileno(), skipped + length, access=mmap.ACCESS_COPY, offset=offset - skipped)
+        part: Any = _create_file_view(stream, offset, length)
+        hollow = torch.load(part, map_location="meta", weights_only=True)
+    start = getattr(hollow.untyped_storage(), "_checkpoint_offset", None)
+    if (
+        start is None
+        or hollow.dtype != torch.float32
+        or not hollow.is_contiguous()
+        or hollow.storage_offset()
+    ):
+        return None
+    return torch.frombuffer(pages, dtype=hollow.dtype, count=hollow.numel(), offset=skipped + start).view(
+        hollow.shape
+    )
 
 
 class BaseWeights:

@@ -127,6 +127,16 @@ def test_models_compute_in_the_heap_that_keeps_freed_memory(task, kind):
     assert lines()[0]["actor/in_main_heap"] == 1
 
 
+def test_a_fault_in_the_data_is_named_while_the_workers_start_and_nothing_is_written(task):
+    Path("bad.jsonl").write_text('{"other": 1}\n')
+    command = [sys.executable, ROOT / "apps/ppo.py", *task, "cluster.kind=ray", "data.train=bad.jsonl"]
+    run = subprocess.run(command, env=os.environ | PATHS, capture_output=True, text=True, check=False)
+    assert "bad.jsonl, row 1" in run.stderr
+    assert "Traceback" not in run.stderr
+    assert run.returncode == 2
+    assert not Path("run").exists()
+
+
 def test_more_than_the_machine_has_is_refused(task):
     command = [sys.executable, ROOT / "apps/ppo.py", *task, "cluster.kind=ray", "cluster.workers=4096"]
     run = subprocess.run(command, env=os.environ | PATHS, capture_output=True, text=True, check=False)

@@ -13,6 +13,7 @@ from treadle.trainer import storage
 from treadle.trainer.checkpoints import Checkpoints, Stateful
 from treadle.trainer.cluster import Cluster, EngineHandle, RankLost, Role, open_cluster, prepare_process
 from treadle.trainer.config import RunConfig
+from treadle.trainer.episodes import Episodes
 from treadle.trainer.feed import Feed, Measure
 from treadle.trainer.folder import replacing
 from treadle.trainer.record import Record
@@ -31,17 +32,23 @@ async def open_with(config: RunConfig, feed: Feed) -> AsyncIterator["Run"]:
     minutes = config.run.max_minutes
     deadline = began() + 60 * minutes if minutes else None
     config.check_layouts()
-    if not (stand_in := STAND_IN.get(None)):
-        warm_heap(config)
     async with contextlib.AsyncExitStack() as cleanup:
         record = Record(config, cleanup)
-        await feed.read(record, cleanup)
-        if stand_in:
+        if stand_in := STAND_IN.get(None):
+            await feed.read(record, cleanup)
             yield await stand_in(feed)
             return
-        cleanup.enter_context(record.folder.locked())
-        checkpoints = Checkpoints(config, feed.inputs.train)
-        cluster = await cleanup.enter_async_context(open_cluster(config, feed.player, record.display.say))
+        checkpoints: Checkpoints
+
+        async def read() -> Episodes | None:
+            nonlocal checkpoints
+            await feed.read(record, cleanup)
+            cleanup.enter_context(record.folder.locked())
+            checkpoints = Checkpoints(config, feed.inputs.train)
+            return feed.player
+
+        warm_heap(config)
+        cluster = await cleanup.enter_async_context(open_cluster(config, record.display.say, read))
         await feed.place(cluster)
         await checkpoints.check_seen(cluster, 60 * config.cluster.wait_minutes)
         cleanup.push_async_exit(checkpoints.on_exit)

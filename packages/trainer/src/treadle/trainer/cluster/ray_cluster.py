@@ -7,7 +7,7 @@ import itertools
 import os
 import site
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -31,25 +31,36 @@ _RemoteHost = ray.remote(max_concurrency=100_000, enable_task_events=False)(Host
 
 @contextlib.asynccontextmanager
 async def ray_cluster(
-    config: RunConfig, deadline: float | None, say: Callable[[str], None]
+    config: RunConfig,
+    deadline: float | None,
+    say: Callable[[str], None],
+    meanwhile: Callable[[], Awaitable[object]] | None,
 ) -> AsyncIterator[Cluster]:
-    common = config.for_workers()
-    sources = shipping.sources_of(config)
+    """`meanwhile` runs while the workers' processes import their libraries."""
     async with reserve(config, deadline, say) as places, contextlib.AsyncExitStack() as cleanup:
         neighbours = Counter(place.node for role in places.values() for place in role)
         alone = len(neighbours) == 1
         pack = functools.cache(lambda source: ray.put(source.pack()))
 
-        async def start(role: str, index: int) -> _Remote:
+        def launch(role: str, index: int) -> _Remote:
             remote = _Remote(role, index, places[role][index], alone, config.cluster.timeout)
             cleanup.callback(remote.kill)
+            return remote
+
+        launched = {role: [launch(role, index) for index in range(len(own))] for role, own in places.items()}
+        if meanwhile:
+            await meanwhile()
+        common, sources = config.for_workers(), shipping.sources_of(config)
+
+        async def start(remote: _Remote) -> _Remote:
+            cleanup.callback(asyncio.create_task(remote.keep_watch()).cancel)
             for source in await remote.ask("missing", sources):
                 await remote.ask("unpack", source, pack(source))
             remote.devices = await remote.ask("start", Worker, common, neighbours[remote.place.node])
             return remote
 
         async def start_role(role: str) -> list[_Remote]:
-            remotes = await all_of(start(role, index) for index in range(len(places[role])))
+            remotes = await all_of(map(start, launched[role]))
             if role != "sampler":
                 meeting = await remotes[0].ask("listen")
                 await all_of(r.ask("join", meeting, rank, len(remotes)) for rank, r in enumerate(remotes))
@@ -57,7 +68,7 @@ async def ray_cluster(
 
         async def replace_sampler(index: int) -> Worker:
             samplers[index].kill()
-            samplers[index] = await start("sampler", index)
+            samplers[index] = await start(launch("sampler", index))
             return cast(Worker, samplers[index])
 
         roles = dict(zip(places, await all_of(map(start_role, places)), strict=True))
@@ -114,7 +125,6 @@ class _Remote:
             alone, str(Path.cwd())
         )
         self._inbox = Inbox(functools.partial(self.ask, "take"), self._collect)
-        self._watch = asyncio.create_task(self._keep_watch())
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         return functools.partial(self.ask, "call", method)
@@ -133,7 +143,6 @@ class _Remote:
             await self.ask("close")
 
     def kill(self) -> None:
-        self._watch.cancel()
         self._inbox.close(self._lost(f"{self._name} was ended."))
         ray.kill(self._actor)
 
@@ -172,7 +181,7 @@ class _Remote:
             detail = "" if self._silent else f" {str(error).splitlines()[-1][:300]}"
             raise self._lost(f"The process of {self._name} {why}.{detail}") from None
 
-    async def _keep_watch(self) -> None:
+    async def keep_watch(self) -> None:
         patience = max(self._timeout, 600)  # at first it has to be placed, and to import
         try:
             while True:

@@ -21,6 +21,7 @@ from treadle.trainer.cluster.mail import Outbox, Parcel
 from treadle.trainer.cluster.references import resolved
 from treadle.trainer.cluster.worker import Worker
 from treadle.trainer.config import RunConfig
+from treadle.trainer.warming import warm_heap
 
 _LOOPBACK = "127.0.0.1"
 
@@ -62,6 +63,7 @@ class Host:
         self._timeout = datetime.timedelta(seconds=config.cluster.timeout)
         self._worker = make(shipping.relocated(config), host=self._address)
         self._outbox = Outbox(self._worker)
+        warm_heap(config, in_worker=True)
         return [name for names in ray.get_runtime_context().get_accelerator_ids().values() for name in names]
 
     async def close(self) -> None:

@@ -29,16 +29,20 @@ _PRIVATE = {
 }
 
 
+def is_private(options: ClusterOptions) -> bool:
+    """Whether a session would start an instance of its own."""
+    return not _address(options) and not ("ray" in sys.modules and sys.modules["ray"].is_initialized())
+
+
 @contextlib.asynccontextmanager
 async def ray_session(options: ClusterOptions, say: Callable[[str], None]) -> AsyncIterator[float | None]:
     """Gives the time until which to wait for devices, or None for a private instance, which gets no more."""
-    address = options.address or os.environ.get("RAY_ADDRESS")  # a Ray job has the variable
+    address, private = _address(options), is_private(options)
     deadline = time.monotonic() + 60 * options.wait_minutes
     with contextlib.ExitStack() as cleanup:
         with _environment({} if address else _PRIVATE):
             import ray
 
-            private = not address and not ray.is_initialized()
             if private and options.nodes > 1:
                 raise UserError("cluster.nodes: a private Ray instance has one node. Set cluster.address.")
             if not ray.is_initialized():  # else it is the caller's, who also ends it
@@ -58,6 +62,10 @@ async def ray_session(options: ClusterOptions, say: Callable[[str], None]) -> As
                 said = True
             await asyncio.sleep(1)
         yield None if private else deadline
+
+
+def _address(options: ClusterOptions) -> str | None:
+    return options.address or os.environ.get("RAY_ADDRESS")  # a Ray job has the variable
 
 
 def _start_private(cleanup: contextlib.ExitStack) -> None:

@@ -202,6 +202,7 @@ class RunConfig:
         kind = Config if isinstance(self, Config) else RunConfig
         common = object.__new__(kind)  # an app's checks may be looser than those of `kind`
         vars(common).update({section.name: getattr(self, section.name) for section in fields(kind)})
+        vars(common)["trains"] = self.trains
         return common
 
 

@@ -1,5 +1,6 @@
 """Keeps the samplers busy until every prompt has its responses."""
 
+import asyncio
 import contextlib
 import datetime
 import math
@@ -42,7 +43,7 @@ async def write_generations(config: GenerationConfig) -> None:
             if done := len(journal):
                 display.say(f"Resumed with {done:,} of {len(prompts):,} prompts done.")
             if done < len(prompts):
-                async with open_cluster(config, player, display.say) as cluster:
+                async with open_cluster(config, display.say, lambda: asyncio.sleep(0, player)) as cluster:
                     await _Generation(config, prompts, output, journal, display).run(cluster, inputs)
             with journal.finishing() as draft:
                 output.write(draft, journal)

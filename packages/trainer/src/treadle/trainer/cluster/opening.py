@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 import transformers
@@ -24,6 +25,8 @@ async def prepare_process(config: RunConfig) -> None:
     transformers.logging.disable_progress_bar()
     if config.cluster.kind == "ray" or models.default_device().type == "cpu":
         tune_heap()
+        # In that one heap the tokenizer's threads wait for each other, and take longer than one does.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         await on_compute_thread(lambda: None)
 
 

@@ -7,7 +7,7 @@ which are learned from other rows of the same shape.
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,19 +30,24 @@ class _Words(dict[str, int]):
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
+        self._new: dict[str, str] = {}
         self[""] = 2  # a second space, which may also part the next word from its own
 
     def __missing__(self, word: str) -> int:
+        if (
+            len(self) + len(self._new) < _MOST_WORDS
+            and len(word) <= _LONGEST_WORD
+            and not _SERIAL.search(word)
+        ):
+            self._new[word] = f" {word}"
         return len(word.encode()) + 1
 
-    def learn(self, words: Iterable[str]) -> None:
-        """All at once, since a call to the tokenizer costs several times what a word does."""
-        if room := _MOST_WORDS - len(self):
-            unknown = itertools.filterfalse(self.__contains__, words)
-            new = [w for w in dict.fromkeys(unknown) if len(w) <= _LONGEST_WORD and not _SERIAL.search(w)][
-                :room
-            ]
-            self.update(zip(new, _counts(self._tokenizer, [f" {word}" for word in new]), strict=True))
+    def counts(self, texts: Sequence[str]) -> list[int]:
+        """New words are learned together, since a call to the tokenizer costs several times what one does."""
+        counts = [sum(map(self.__getitem__, text.split(" "))) for text in texts]
+        new, self._new = self._new, {}
+        self.update(zip(new, _counts(self._tokenizer, [*new.values()]), strict=True))
+        return self.counts(texts) if new else counts
 
 
 @dataclass
@@ -75,9 +80,7 @@ class Lengths:
         Args:
             measure: gives the true sizes of the drafts with these indices.
         """
-        words = [" ".join(draft.texts).split(" ") for draft in drafts]
-        self._words.learn(itertools.chain.from_iterable(words))
-        counts = [sum(map(self._words.__getitem__, own)) for own in words]
+        counts = self._words.counts([" ".join(draft.texts) for draft in drafts])
         shapes = [self._shapes[draft.shape] for draft in drafts]
         samples = []
         for index, (draft, count, shape) in enumerate(zip(drafts, counts, shapes, strict=True)):

@@ -82,11 +82,17 @@ def export(bench: Bench, model: str) -> Iterator[Result]:
     run = _saved(bench, model)[1].folder / "run"
     keys = {"export.checkpoint": run / "checkpoints/step_000001", "export.to": "model"}
     ours = Result(model, "s", _whole(jobs.run_app(bench.sides, bench.folder(), "export", keys)))
-    yield from bench.beside(
-        ours,
-        "transformers: load and save",
-        lambda: _whole(bench.sides.call("run_plain.resave", bench.folder(), path=run / "model")),
-    )
+
+    def resave() -> Figure:
+        """An export outlasts a crash of the machine, so this is synced too."""
+        outcome = bench.sides.call("run_plain.resave", bench.folder(), path=run / "model")
+        began = time.perf_counter()
+        for file in (outcome.folder / "model").iterdir():
+            with file.open("rb") as stream:
+                os.fsync(stream.fileno())
+        return Figure(outcome.seconds + time.perf_counter() - began, outcome.peak_gib)
+
+    yield from bench.beside(ours, "transformers: load, save and fsync", resave)
 
 
 def data(bench: Bench, count: int, form: str) -> Iterator[Result]:

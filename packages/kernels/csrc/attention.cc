@@ -4,55 +4,10 @@
 
 #include <numeric>
 
-#include "attention_worker.h"
+#include "attention_alone.h"
 
 namespace treadle::attention {
 namespace {
-
-// The softmax of a row, a block at a time. Weights are relative to `offset`, which follows the largest score
-// only when that runs far ahead, so the output is rarely rescaled.
-struct Softmax {
-  Vec total{};
-  float offset = -1e30f;
-
-  void weigh(float* scores, int keys, float* output, int dv) {
-    Vec tops = splat(offset);
-    for (int j = 0; j < keys; j += kLanes) tops = max(tops, load(scores + j));
-    if (float top = largest(tops); top > offset + 8) {
-      Vec factor = exp(splat(offset - top));
-      for (int j = 0; j < dv; j += kLanes) store(output + j, load(output + j) * factor);
-      total *= factor, offset = top;
-    }
-    Vec added{}, base = splat(offset);
-    for (int j = 0; j < keys; j += kLanes) {
-      Vec weights = exp(load(scores + j) - base);
-      store(scores + j, weights);
-      added += weights;
-    }
-    total += added;
-  }
-};
-
-// A block with one query has too few rows to repay a copy of its keys and values, so they are read in place.
-template <class T>
-void attend_alone(Worker<T>& worker, const Block& block, Softmax* softmax, Matrix<float> output) {
-  int row = worker.row_of(worker.kv_head, block.first_query);
-  const T *keys[kBlockKeys], *values[kBlockKeys];
-  auto key = worker.gather(worker.k, worker.d, block), value = worker.gather(worker.v, worker.dv, block);
-  for (int first = 0; first < block.keys; first += kLanes) {
-    for (int j = first; j < first + kLanes; ++j) keys[j] = key(std::min(j, block.keys - 1));
-    for (int i = 0; i < worker.group; ++i)
-      store(worker.scores[i] + first, dot_each(worker.stacked[row + i], keys + first, worker.d));
-  }
-  worker.cap_and_mask(worker.scores, block.keys, worker.plan.seen(block, block.first_query, worker.window));
-  for (int i = 0; i < worker.group; ++i)
-    softmax[row + i].weigh(worker.scores[i], block.keys, output[row + i], worker.dv);
-  for (int first = 0; first < block.keys; first += kLanes) {
-    for (int j = first; j < first + kLanes; ++j) values[j] = value(std::min(j, block.keys - 1));
-    for (int i = 0; i < worker.group; ++i)
-      add_weighted(worker.scores[i] + first, values + first, output[row + i], worker.dv);
-  }
-}
 
 template <class T>
 void forward(const Problem& p) {
@@ -72,13 +27,15 @@ void forward(const Problem& p) {
       worker.each_block([&](const Block& block) {
         if (block.end_query - block.first_query == 1)
           return attend_alone(worker, block, softmax.data(), output);
-        auto value = worker.gather(p.v, p.dv, block);
-        for (int i = 0; i < block.keys; ++i) read_row(value(i), values[i], p.dv);
-        worker.each_band(block, [&](int row, int rows, int keys) {
-          for (int i = 0; i < rows; ++i)
-            softmax[row + i].weigh(worker.scores[i], keys, output[row + i], p.dv);
-          multiply(worker.scores, values, output.from(row), rows, keys, p.dv, Into::kAdd);
-        });
+        for (int head = worker.first_head; head < worker.first_head + span; ++head) {
+          auto value = worker.gather(p.v, head, p.dv, block);
+          for (int i = 0; i < block.keys; ++i) read_row(value(i), values[i], p.dv);
+          worker.each_band(block, head, [&](int row, int rows, int keys) {
+            for (int i = 0; i < rows; ++i)
+              softmax[row + i].weigh(worker.scores[i], keys, output[row + i], p.dv);
+            multiply(worker.scores, values, output.from(row), rows, keys, p.dv, Into::kAdd);
+          });
+        }
       });
       worker.each_row([&](int row, int query, int head) {
         float total = sum(softmax[row].total);
@@ -125,11 +82,11 @@ void backward(const Problem& p, Layout grad, Layout dq, Layout dk, Layout dv, in
           mean_grad[row] = sum(products), lse[row] = *Heads<float>{p.lse}(query, head);
         });
         worker.each_block([&](const Block& block) {
-          auto key = worker.gather(p.k, p.d, block);
+          auto key = worker.gather(p.k, worker.first_head, p.d, block);
           for (int i = 0; i < block.keys; ++i) read_row(key(i), keys_down[i], p.d);
-          transpose(worker.gather(p.v, p.dv, block), block.keys, p.dv, values_across);
+          transpose(worker.gather(p.v, worker.first_head, p.dv, block), block.keys, p.dv, values_across);
           d_keys.clear(block.keys), d_values.clear(block.keys);
-          worker.each_band(block, [&](int row, int rows, int keys) {
+          worker.each_band(block, worker.first_head, [&](int row, int rows, int keys) {
             multiply(d_output.from(row), values_across, d_scores, rows, p.dv, keys, Into::kReplace);
             for (int i = 0; i < rows; ++i)
               differentiate(worker.scores[i], d_scores[i], keys, lse[row + i], mean_grad[row + i], p.softcap);

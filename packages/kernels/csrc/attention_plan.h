@@ -9,8 +9,8 @@
 
 namespace treadle::attention {
 
-constexpr int kBlockKeys = 128;
-constexpr int kAhead = 16;  // keys between a prefetch and its use, and in a block that has one query
+constexpr int kBlockKeys = 96;  // whole tiles, as rows and as columns
+constexpr int kAhead = 16;  // keys between a prefetch and its use
 
 // Consecutive keys of a sequence, and the queries (of one segment or several) whose sequences hold them.
 struct Block {
@@ -49,7 +49,6 @@ struct Plan {
       for (int position = shared[s]; position < length(s);) {
         int end = std::min(length(s), position + kBlockKeys), next = s + 1;
         for (; shared[next] > position; ++next) end = std::min(end, shared[next]);
-        if (query_offsets[next] - query_offsets[s] == 1) end = std::min(end, position + kAhead);
         blocks.push_back({int(rows.size()), end - position, position, query_offsets[s], query_offsets[next]});
         rows.insert(rows.end(), keys + key_offsets[s] + position, keys + key_offsets[s] + end);
         position = end;

@@ -12,8 +12,8 @@
 
 namespace treadle::attention {
 
-constexpr int kChunkRows = 384;  // rows that share one gathering of a block; they stay in the L2 cache
-constexpr int kBandRows = 48;    // rows whose scores exist at once
+constexpr int kChunkRows = 768;  // rows that share one gathering of a block
+constexpr int kBandRows = 96;    // rows whose scores exist at once
 
 using Layout = std::array<int64_t, 3>;  // address, token stride and head stride
 
@@ -87,13 +87,38 @@ inline float largest(Vec v) {
   return lanes[0];
 }
 
+// The softmax of a row, a block at a time. Weights are relative to `offset`, which follows the largest score
+// only when that runs far ahead, so the output is rarely rescaled.
+struct Softmax {
+  Vec total{};
+  float offset = -1e30f;
+
+  void weigh(float* scores, int keys, float* output, int dv) {
+    Vec tops = splat(offset);
+    for (int j = 0; j < keys; j += kLanes) tops = max(tops, load(scores + j));
+    if (float top = largest(tops); top > offset + 8) {
+      Vec factor = exp(splat(offset - top));
+      for (int j = 0; j < dv; j += kLanes) store(output + j, load(output + j) * factor);
+      total *= factor, offset = top;
+    }
+    Vec added{}, base = splat(offset);
+    for (int j = 0; j < keys; j += kLanes) {
+      Vec weights = exp(load(scores + j) - base);
+      store(scores + j, weights);
+      added += weights;
+    }
+    total += added;
+  }
+};
+
 template <class T>
 struct Worker : Problem {
   int chunk, span;                      // how many queries and KV heads a task has
   int capacity = span * chunk * group;  // its rows, ordered by KV head, then query, then head
   int first = 0, end = 0;               // the queries of the current task
-  int first_head = 0, kv_head = 0;      // its first KV head, and the one in hand
-  Scratch stacked{capacity, d}, keys_across{d, kBlockKeys}, scores{band_queries() * group, kBlockKeys};
+  int first_head = 0;                   // its first KV head
+  Scratch stacked{capacity, d}, keys_across{d, kBlockKeys};
+  Scratch scores{std::max(band_queries(), span) * group, kBlockKeys};
 
   Worker(const Problem& problem, int chunk, int span) : Problem(problem), chunk(chunk), span(span) {}
   int band_queries() const { return divide_up(kBandRows, group); }
@@ -114,35 +139,31 @@ struct Worker : Problem {
   }
 
   // The i-th key's row of k or v. The rows lie anywhere, so the hardware cannot foresee the next.
-  auto gather(const Layout& layout, int columns, const Block& block) const {
+  auto gather(const Layout& layout, int head, int columns, const Block& block) const {
     const int* rows = plan.rows.data() + block.first_key;
     int last = plan.rows.size() - block.first_key - 1;
-    return [=, heads = Heads<T>{layout}, head = kv_head](int i) {
-      // Over all its heads, a short block fetches the next one in the order of memory.
-      unsigned at = (head - first_head) * block.keys + i;
-      const T* ahead = block.keys > kAhead
-                           ? heads(rows[std::min(i + kAhead, last)], head)
-                           : heads(rows[std::min<int>(block.keys + at / span, last)], first_head + at % span);
+    return [=, heads = Heads<T>{layout}](int i) {
+      const T* ahead = heads(rows[std::min(i + kAhead, last)], head);
       for (int j = 0; j < columns; j += kCacheLine / sizeof(T)) __builtin_prefetch(ahead + j);
       return heads(rows[i], head);
     };
   }
 
-  // Calls `visit(block)` for each block that the task sees and each KV head.
+  // Calls `visit(block)` for each block that the task sees.
   template <class Visit>
   void each_block(Visit visit) {
     for (Block block : plan.blocks) {
       block.first_query = std::max(block.first_query, first);
       block.end_query = std::min(block.end_query, end);
       block.keys = plan.reach(block, block.first_query, block.end_query, window);
-      for (kv_head = first_head; block.keys && kv_head < first_head + span; ++kv_head) visit(block);
+      if (block.keys) visit(block);
     }
   }
 
   // Calls `visit(row, rows, keys)` for each band that sees the block, with `scores` capped and masked.
   template <class Visit>
-  void each_band(const Block& block, Visit visit) {
-    transpose(gather(k, d, block), block.keys, d, keys_across);
+  void each_band(const Block& block, int kv_head, Visit visit) {
+    transpose(gather(k, kv_head, d, block), block.keys, d, keys_across);
     for (int query = block.first_query; query < block.end_query; query += band_queries()) {
       int count = std::min(band_queries(), block.end_query - query);
       int row = row_of(kv_head, query), keys = plan.reach(block, query, query + count, window);

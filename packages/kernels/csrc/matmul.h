@@ -106,31 +106,6 @@ inline Vec sum_each(Vec* square) {
   return square[0];
 }
 
-// Lane i is the product of x and rows[i]. Zeros pad x to whole vectors.
-template <class T>
-inline Vec dot_each(const float* x, const T* const* rows, int columns) {
-  Vec sums[kLanes] = {};
-  for_vectors(columns, [&](int j, int count) {
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) sums[i] += load(x + j) * load(rows[i] + j, count);
-  });
-  return sum_each(sums);
-}
-
-// to += weights[i] * rows[i], for one vector of weights. `to` is padded to whole vectors.
-template <class T>
-inline void add_weighted(const float* weights, const T* const* rows, float* to, int columns) {
-  Vec factors[kLanes];
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) factors[i] = splat(weights[i]);
-  for_vectors(columns, [&](int j, int count) {
-    Vec total = load(to + j);
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) total += factors[i] * load(rows[i] + j, count);
-    store(to + j, total);
-  });
-}
-
 // to[j][i] = row(i)[j]. The last row repeats, to fill the last vector.
 template <class Row, class T>
 inline void transpose(Row row, int rows, int columns, Matrix<T> to) {

@@ -54,6 +54,19 @@ def test_a_replay_repeats_onednns_packed_product(monkeypatch):
     torch.testing.assert_close(replay(), F.linear(x, weight, bias))
 
 
+@pytest.mark.parametrize("frozen", [True, False])
+@torch.inference_mode()
+def test_a_replay_of_fewer_rows_leaves_the_others_out_of_its_products(implementation, frozen):
+    x, weight = torch.randn(1, 7, 24), torch.randn(32, 24)
+    layer = FrozenLinear(weight, None) if frozen else lambda x: F.linear(x, weight)
+    result, replay = record(lambda: layer(x)[0])
+    before = result.clone()
+    x.normal_()
+    torch.testing.assert_close(replay(3), F.linear(x, weight)[0, :3])
+    assert torch.equal(result[3:], before[3:])
+    torch.testing.assert_close(replay(), F.linear(x, weight)[0])
+
+
 @pytest.mark.parametrize(
     "step",
     [

@@ -17,12 +17,12 @@ def capture_as_on_cuda(monkeypatch, capture):
 
 @pytest.fixture
 def replays(monkeypatch):
-    """The rows of each step that the CPU replays."""
+    """The size of the graph, and the rows, of each step that the CPU replays."""
     found = []
 
     def counting(step):
         result, replay = record(step)
-        return result, replay and (lambda: found.append(len(result)) or replay())
+        return result, replay and (lambda rows: found.append((len(result), rows)) or replay(rows))
 
     monkeypatch.setattr(graphs, "record", counting)
     return found
@@ -34,9 +34,18 @@ def test_the_cpus_replays_give_the_very_same_completions(family, dtype, replays,
     requests = [*make_requests(2, max_tokens=30), *make_requests(5, max_tokens=15)[2:]]
     replayed = generate(make_sampler(family, dtype=dtype, endless=True), requests)
     if family in ("llama", "qwen3", "gemma2") and native.extension():  # the others may read values in Python
-        assert replays == [5] * 7 + [2] * 8
+        assert replays == [(8, 5)] * 11 + [(8, 2)] * 15
     monkeypatch.setattr(graphs, "_CPU_ROWS", 0)
     assert generate(make_sampler(family, dtype=dtype, endless=True), requests) == replayed
+
+
+@pytest.mark.skipif(native.extension() is None, reason="the extension is not built")
+def test_a_graph_serves_until_most_of_its_rows_have_ended(replays):
+    requests = [make_requests(20, max_tokens=6 + row)[row] for row in range(20)]
+    model = tiny_models.plain(tiny_models.folder("llama"))
+    for request, completion in zip(requests, generate(make_sampler(endless=True), requests), strict=True):
+        assert_logp_is_plain(model, request, completion)
+    assert replays == [(24, 20), *((24, rows) for rows in range(20, 5, -1)), (8, 2), (8, 1)]
 
 
 def test_replays_follow_new_weights(replays):
@@ -69,10 +78,10 @@ def test_replayed_steps_give_the_same_completions(family, first_keys, cache_toke
         keys, output = step.func.__self__._keys, step()
         captured.append(len(output))
 
-        def replay():
+        def replay(rows):
             assert step.func.__self__._keys is keys
             replays.append(len(output))
-            return output.copy_(step())
+            return output.copy_(step())[:rows]
 
         return output, replay
 

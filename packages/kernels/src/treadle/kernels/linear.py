@@ -96,8 +96,8 @@ class _Panels:
         y = wide.new_empty((*x.shape[:-1], self.padded))
         bias = 0 if self.bias is None else self.bias.data_ptr()
         addresses = wide.data_ptr(), self.weight.data_ptr(), bias, y.data_ptr()
-        sizes = x.numel() // self.depth, self.depth, self.panels
-        replay.call(self.kernel, *addresses, *sizes, torch.get_num_threads())
+        sizes = self.depth, self.panels, torch.get_num_threads()
+        replay.call_on_rows(lambda rows: self.kernel(*addresses, rows, *sizes), x.numel() // self.depth)
         if self.padded != self.out:
             y = y[..., : self.out].contiguous()
         return y if wide.dtype == x.dtype else y.to(x.dtype)

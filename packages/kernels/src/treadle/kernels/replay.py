@@ -12,13 +12,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 _BLANKS = (torch.ops.aten.empty, torch.ops.aten.empty_like, torch.ops.aten.new_empty)
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_PRODUCTS = ("aten::mm", "mkldnn::_linear_pointwise")
 _HOST_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)  # no operator shows these
 
 
-def record(step: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor] | None]:
+def record(step: Callable[[], Tensor]) -> tuple[Tensor, Callable[..., Tensor] | None]:
     """The result of `step`, and what computes it again, in place, from what its inputs then hold.
 
     The second is None if the values of a tensor decide a shape or reach Python. Call it in inference mode.
+    If the result's rows are computed apart, `replay(rows)` gives the first so many, and the rest cost little.
     """
     tape = _Tape()
     token = _recording.set(tape)
@@ -28,10 +30,13 @@ def record(step: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor] | N
     finally:
         _recording.reset(token)
 
-    def replay() -> Tensor:
+    def replay(rows: int | None = None) -> Tensor:
+        tape.wanted.clear()
+        if rows is not None:
+            tape.wanted[len(result)] = rows
         for each in (*tape.first, *tape.calls):
             each()
-        return result
+        return result if rows is None else result[:rows]
 
     return result, replay if tape.repeatable else None
 
@@ -41,6 +46,17 @@ def call(kernel: Callable[..., object], *args: Any) -> None:
     kernel(*args)
     if tape := _recording.get():
         tape.calls.append(functools.partial(kernel, *args))
+
+
+def call_on_rows(product: Callable[[int], object], rows: int) -> None:
+    """`call` for a matrix product, which takes how many of its `rows` are wanted."""
+    product(rows)
+    if tape := _recording.get():
+        tape.calls.append(functools.partial(_on_rows, tape.wanted, product, rows))
+
+
+def _on_rows(wanted: dict[int, int], product: Callable[[int], object], rows: int) -> None:
+    product(wanted.get(rows, rows))
 
 
 def before_each(forget: Callable[[], object]) -> None:
@@ -56,6 +72,7 @@ class _Tape(TorchDispatchMode):
         super().__init__()
         self.first: set[Callable[[], object]] = set()
         self.calls: list[Callable[[], object]] = []
+        self.wanted: dict[int, int] = {}  # how many rows of a product, by how many it has
         self.repeatable = True
         self._kept: list[object] = []
 
@@ -73,10 +90,18 @@ class _Tape(TorchDispatchMode):
             self.repeatable = False
         elif func._schema.is_mutable:
             self.calls.append(again)
-        elif isinstance(result, Tensor):
-            self.calls.append(lambda: result.copy_(again()))
-        else:
+        elif isinstance(result, tuple):
             self.calls.append(lambda: torch._foreach_copy_(result, again()))
+        elif func.name() in _PRODUCTS and result.dim() > 1:
+
+            def product(rows: int) -> None:
+                result[..., :rows, :] = func(args[0][..., :rows, :], *args[1:], **kwargs)
+
+            self.calls.append(functools.partial(_on_rows, self.wanted, product, result.shape[-2]))
+        elif func is torch.ops.aten.add.Tensor:  # twice in each block, so it is spared the copy
+            self.calls.append(functools.partial(torch.add, *args, **kwargs, out=result))
+        else:
+            self.calls.append(lambda: result.copy_(again()))
         return result
 
 

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.rollout.job import Job
 
 # Top-p nearly always ends within this many tokens, which spares the CPU a sort of the vocabulary.
 _SHORTLIST = 512
+_STRETCH = 256  # tokens whose probabilities are summed together
 
 
 def draw(logits: Tensor, jobs: Sequence[Job]) -> tuple[list[int], list[float]]:
@@ -21,10 +23,11 @@ def draw(logits: Tensor, jobs: Sequence[Job]) -> tuple[list[int], list[float]]:
         for job, s, k in zip(jobs, settings, ks, strict=True)
     ]
     temperature, top_p, top_k, chance = torch.tensor(table).to(logits.device, non_blocking=True).split(1, 1)
-    probs = (logits / temperature).softmax(-1)
+    plain = logits.dtype == torch.float32 and all(row[0] == 1 for row in table)
+    probs = (logits if plain else logits / temperature).softmax(-1)
 
     cut = [row for row, s in enumerate(settings) if s.top_p < 1 or ks[row] < vocabulary]
-    ids = _pick(probs, chance) if len(cut) < len(jobs) else torch.empty_like(chance, dtype=torch.long)
+    ids = _pick_among_all(probs, chance) if len(cut) < len(jobs) else torch.empty_like(chance, dtype=torch.long)
     if cut:
         rows = slice(None) if len(cut) == len(jobs) else torch.tensor(cut, device=logits.device)
         widest = max(ks[row] for row in cut)
@@ -39,6 +42,19 @@ def _pick(probs: Tensor, chance: Tensor) -> Tensor:
     """Inverts the cumulative distribution. `chance` is in (0, 1], so a zero is never picked."""
     cumulative = probs.cumsum(-1)
     return torch.searchsorted(cumulative, chance * cumulative[:, -1:]).clamp_(max=probs.shape[1] - 1)
+
+
+def _pick_among_all(probs: Tensor, chance: Tensor) -> Tensor:
+    """`_pick`, first of a stretch of tokens and then within it, since a running sum is slow."""
+    vocabulary = probs.shape[1]
+    whole, rest = probs.tensor_split([vocabulary - vocabulary % _STRETCH], 1)
+    masses = torch.cat([whole.unflatten(1, (vocabulary // _STRETCH, _STRETCH)).sum(2), rest.sum(1, True)], 1)
+    stretch, bounds = _pick(masses, chance), F.pad(masses.cumsum(1), (1, 0))
+    low, high = bounds.gather(1, stretch), bounds.gather(1, stretch + 1)
+    ids = stretch * _STRETCH + torch.arange(_STRETCH, device=probs.device)
+    held = ids.clamp(max=vocabulary - 1)
+    within = (chance * bounds[:, -1:] - low) / (high - low)
+    return held.gather(1, _pick(probs.gather(1, held).where(ids == held, 0), within))
 
 
 def _pick_among_likeliest(probs: Tensor, top_k: Tensor, top_p: Tensor, chance: Tensor, widest: int) -> Tensor:

@@ -17,12 +17,13 @@ from treadle.rollout.native.slots import SCRATCH
 logger = logging.getLogger(__name__)
 
 _FIRST_KEYS = 2**22  # the buffer of slots grows from here, at the price of capturing again
-_PATIENCE = 6  # steps, whose Python costs about as much as a recording on the CPU
+_PATIENCE = 2  # steps that no graph serves, before the CPU records one
 _CPU_ROWS = 64  # with more, the Python is a small part of a step
 
 Step = Callable[[], Tensor]
+Replay = Callable[[int], Tensor]  # gives so many rows
 # Runs a step, and returns its result and what replays it, or None if the step cannot be recorded.
-Capture = Callable[[Step], tuple[Tensor, Step | None]]
+Capture = Callable[[Step], tuple[Tensor, Replay | None]]
 
 
 def bucket(rows: int) -> int:
@@ -37,7 +38,7 @@ class DecodeGraphs:
         self._logits = logits
         self._capture = self._new_capture(device)
         self._keys = torch.empty(0, dtype=torch.int32, device=device)
-        self._graphs: dict[int, tuple[Tensor, Step]] = {}
+        self._graphs: dict[int, tuple[Tensor, Replay]] = {}
 
     def clear(self) -> None:
         """Frees the graphs, and with them their pool. A model that allowed none is not tried again."""
@@ -63,7 +64,7 @@ class DecodeGraphs:
         table = torch.tensor([plan.tokens + spare, plan.positions + spare, plan.writes + spare, [*ends]])
         if size in self._graphs:
             self._graphs[size][0].copy_(table, non_blocking=True)
-            return self._graphs[size][1]()[:rows]
+            return self._graphs[size][1](rows)
         static = table.to(self._keys.device)
         logits, replay = self._capture(functools.partial(self._step, static))
         if replay:
@@ -89,22 +90,23 @@ class DecodeGraphs:
 
 
 class CpuGraphs(DecodeGraphs):
-    """Spare rows are dear on the CPU, so it holds one graph, of a size that has lasted a while."""
+    """Holds one graph, which keeps all that a step computes. The products skip its spare rows."""
 
-    _rows = _lasted = 0
+    _missed = 0
 
     def _new_capture(self, device: torch.device) -> Capture:
         return record
 
     def _size(self, rows: int) -> int | None:
-        if rows != self._rows:
-            self._rows, self._lasted = rows, 0
+        size = next((size for size in self._graphs if rows <= size <= max(4 * rows, 8)), None)
+        self._missed = 0 if size else self._missed + 1
+        if self._missed > _PATIENCE and rows <= _CPU_ROWS:
             self._graphs.clear()
-        self._lasted += 1
-        return rows if self._lasted > _PATIENCE and rows <= _CPU_ROWS else None
+            self._missed, size = 0, -(-rows // 8) * 8
+        return size
 
 
-def _capture(pool: Any, stream: torch.cuda.Stream, step: Step) -> tuple[Tensor, Step | None]:
+def _capture(pool: Any, stream: torch.cuda.Stream, step: Step) -> tuple[Tensor, Replay | None]:
     # A step writes the same keys and values each time, so it can be rehearsed. The first run compiles.
     # The second finds out whether the model waits for the device, which would break off a capture.
     stream.wait_stream(torch.cuda.current_stream())
@@ -123,8 +125,8 @@ def _capture(pool: Any, stream: torch.cuda.Stream, step: Step) -> tuple[Tensor, 
     with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
         logits = step()
 
-    def replay() -> Tensor:
+    def replay(rows: int) -> Tensor:
         graph.replay()
-        return logits
+        return logits[:rows]
 
-    return replay(), replay
+    return replay(len(logits)), replay

@@ -34,7 +34,7 @@ def test_the_cpus_replays_give_the_very_same_completions(family, dtype, replays,
     requests = [*make_requests(2, max_tokens=30), *make_requests(5, max_tokens=15)[2:]]
     replayed = generate(make_sampler(family, dtype=dtype, endless=True), requests)
     if family in ("llama", "qwen3", "gemma2") and native.extension():  # the others may read values in Python
-        assert replays == [(8, 5)] * 11 + [(8, 2)] * 15
+        assert replays == [(8, 5)] * 12 + [(8, 2)] * 15
     monkeypatch.setattr(graphs, "_CPU_ROWS", 0)
     assert generate(make_sampler(family, dtype=dtype, endless=True), requests) == replayed
 
@@ -45,7 +45,7 @@ def test_a_graph_serves_until_most_of_its_rows_have_ended(replays):
     model = tiny_models.plain(tiny_models.folder("llama"))
     for request, completion in zip(requests, generate(make_sampler(endless=True), requests), strict=True):
         assert_logp_is_plain(model, request, completion)
-    assert replays == [(24, 20), *((24, rows) for rows in range(20, 5, -1)), (8, 2), (8, 1)]
+    assert replays == [*[(24, 20)] * 2, *((24, rows) for rows in range(20, 5, -1)), (8, 2), (8, 1)]
 
 
 def test_replays_follow_new_weights(replays):

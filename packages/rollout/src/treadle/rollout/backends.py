@@ -138,6 +138,7 @@ async def open_sampler(
     devices: Sequence[str] | None = None,
     host: str = "127.0.0.1",
     routes: bool = False,
+    tokenizer: Any = None,
 ) -> AsyncIterator[Sampler]:
     """A sampler for `model`. It has the model's weights, unless `options.lacks_weights`.
 
@@ -147,10 +148,11 @@ async def open_sampler(
         devices: the ids of the accelerators to use; None for those that this process sees.
         host: this machine's address, as engines on other machines reach it.
         routes: whether requests may ask for `router_replay`, which a server must know when it starts.
+        tokenizer: the model's, if it is loaded already.
     """
     if options.backend == "native":
         yield await on_compute_thread(
-            NativeSampler, model, options, longest=longest, device=device, host=host
+            NativeSampler, model, options, longest=longest, device=device, host=host, tokenizer=tokenizer
         )
         return
     from treadle.rollout.servers import open_servers  # the native sampler does without its HTTP client

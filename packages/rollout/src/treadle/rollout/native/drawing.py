@@ -38,10 +38,9 @@ def draw(logits: Tensor, jobs: Sequence[Job]) -> tuple[list[int], list[float]]:
     return chosen.long().tolist(), logp.tolist()
 
 
-def _pick(probs: Tensor, chance: Tensor) -> Tensor:
-    """Inverts the cumulative distribution. `chance` is in (0, 1], so a zero is never picked."""
-    cumulative = probs.cumsum(-1)
-    return torch.searchsorted(cumulative, chance * cumulative[:, -1:]).clamp_(max=probs.shape[1] - 1)
+def _pick(cumulative: Tensor, chance: Tensor) -> Tensor:
+    """Inverts a cumulative distribution. `chance` is in (0, 1], so a zero is never picked."""
+    return torch.searchsorted(cumulative, chance * cumulative[:, -1:]).clamp_(max=cumulative.shape[1] - 1)
 
 
 def _pick_among_all(probs: Tensor, chance: Tensor) -> Tensor:
@@ -49,12 +48,13 @@ def _pick_among_all(probs: Tensor, chance: Tensor) -> Tensor:
     vocabulary = probs.shape[1]
     whole, rest = probs.tensor_split([vocabulary - vocabulary % _STRETCH], 1)
     masses = torch.cat([whole.unflatten(1, (vocabulary // _STRETCH, _STRETCH)).sum(2), rest.sum(1, True)], 1)
-    stretch, bounds = _pick(masses, chance), F.pad(masses.cumsum(1), (1, 0))
+    cumulative = masses.cumsum(1)
+    stretch, bounds = _pick(cumulative, chance), F.pad(cumulative, (1, 0))
     low, high = bounds.gather(1, stretch), bounds.gather(1, stretch + 1)
     ids = stretch * _STRETCH + torch.arange(_STRETCH, device=probs.device)
     held = ids.clamp(max=vocabulary - 1)
     within = (chance * bounds[:, -1:] - low) / (high - low)
-    return held.gather(1, _pick(probs.gather(1, held).where(ids == held, 0), within))
+    return held.gather(1, _pick(probs.gather(1, held).where(ids == held, 0).cumsum(1), within))
 
 
 def _pick_among_likeliest(probs: Tensor, top_k: Tensor, top_p: Tensor, chance: Tensor, widest: int) -> Tensor:
@@ -70,4 +70,4 @@ def _pick_among_likeliest(probs: Tensor, top_k: Tensor, top_p: Tensor, chance: T
             or ((top_k <= width) | ((top_k == vocabulary) & (cumulative[:, -1:] >= needed))).all()
         ):
             break
-    return ids.gather(1, _pick(likeliest.where(cumulative - likeliest < needed, 0), chance))
+    return ids.gather(1, _pick(likeliest.where(cumulative - likeliest < needed, 0).cumsum(1), chance))

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ from treadle.rollout.job import Job, new_job
 from treadle.rollout.native.drawing import draw
 from treadle.rollout.native.padded import PaddedDecoder
 from treadle.rollout.native.paged import PagedDecoder
-from treadle.rollout.native.weights import WeightStore
+from treadle.rollout.native.weights import WeightStore, repack
 from treadle.rollout.sampler import check_shapes
 
 _CACHE_SHARE = 0.3  # of the free memory, unless the options give a size
@@ -59,6 +59,7 @@ class NativeSampler:
     Args:
         longest: the most tokens in a prompt and its response, if known. It saves cache memory.
         host: the address at which an engine in another process reaches this one.
+        tokenizer: the model's, if it is loaded already.
     """
 
     def __init__(
@@ -69,16 +70,18 @@ class NativeSampler:
         longest: int | None = None,
         device: torch.device | None = None,
         host: str = "127.0.0.1",
+        tokenizer: Any = None,
     ) -> None:
         self._host = host
         self._meeting: torch.distributed.TCPStore | None = None
         self._options = options or NativeOptions()
         self._device = device or models.default_device()
-        self._model = models.load_model(model, self._device)
+        freezes = self._device.type == "cpu" and not model.compile and not model.has_adapter
+        self._model = models.load_model(model, self._device, repack if freezes else None)
         self._store = WeightStore(self._model, adapter=model.has_adapter)
         self._model.requires_grad_(False)
         self._shares_base = model.has_adapter  # with engines, so it is neither repacked nor moved
-        self._tokenizer = models.load_tokenizer(model)
+        self._tokenizer = tokenizer or models.load_tokenizer(model)
         self._stop_ids = models.stop_ids(self._model, self._tokenizer)
         self._vocabulary = self._model.get_input_embeddings().weight.shape[0]
         self._context = models.context_length(self._model.config)
@@ -87,9 +90,10 @@ class NativeSampler:
         self._decoder = self._new_decoder(compiled=compiled)
         if compiled:
             models.compile_blocks(self._model)
-        elif self._device.type == "cpu" and not self._shares_base:
+        if freezes:
             self._store.freeze_linears(self._trial)
-        self._trial()  # takes the cache's memory, before the engines plan theirs
+        else:
+            self._trial()  # takes the cache's memory, before the engines plan theirs
 
         self._version = 0
         self._jobs: dict[str, tuple[Job, asyncio.Future[Completion]]] = {}  # oldest first

@@ -20,6 +20,22 @@ class _Frozen(NamedTuple):
     bias: str | None
 
 
+def repack(model: Any) -> None:
+    """Has the linear layers compute on frozen copies, which more than halves the time of each probe."""
+    for layer in _linears(model).values():
+        layer.forward = FrozenLinear(
+            layer.weight if type(layer) is nn.Linear else layer.weight.T, layer.bias
+        ).forward
+
+
+def _linears(model: Any) -> dict[str, Any]:
+    from transformers.pytorch_utils import Conv1D  # slow to import
+
+    untried = {module for part in tower_of(model) for module in part.modules()}
+    modules = model.named_modules(remove_duplicate=False)
+    return {p: layer for p, layer in modules if type(layer) in (nn.Linear, Conv1D) and layer not in untried}
+
+
 class WeightStore:
     """Writes tensors, by their transformers names, to wherever `model` keeps them."""
 
@@ -30,20 +46,11 @@ class WeightStore:
         self._frozen: dict[str, list[_Frozen]] = {}  # a tied weight is in several layers
 
     def freeze_linears(self, trial: Callable[[], object]) -> None:
-        """Repacks the linear layers for decoding, unless `trial` shows that the model reads their weights."""
-        from transformers.pytorch_utils import Conv1D  # slow to import
-
+        """After `repack`, drops the plain weights, unless `trial` shows that the model reads them."""
         name_of = {parameter: name for name, parameter in self._plain.items()}
-        modules = self._model.named_modules(remove_duplicate=False)
-        untried = {module for part in tower_of(self._model) for module in part.modules()}
-        layers: dict[str, Any] = {
-            path: layer
-            for path, layer in modules
-            if type(layer) in (nn.Linear, Conv1D) and layer not in untried
-        }
+        layers = _linears(self._model)
         for path, layer in layers.items():
-            transposed = isinstance(layer, Conv1D)
-            frozen = FrozenLinear(layer.weight.T if transposed else layer.weight, layer.bias)
+            frozen, transposed = layer.forward.__self__, type(layer) is not nn.Linear
             self._model.set_submodule(path, frozen)
             entry = _Frozen(frozen, transposed, name_of.get(layer.bias))
             self._frozen.setdefault(name_of[layer.weight], []).append(entry)
@@ -59,6 +66,7 @@ class WeightStore:
             logger.info("%s keeps its own linear layers: %r", type(self._model).__name__, error)
             self._frozen.clear()
             for path, layer in layers.items():
+                vars(layer).pop("forward", None)
                 self._model.set_submodule(path, layer)
         self._plain = {name_of[p]: p for p in self._model.parameters() if p in name_of}
 

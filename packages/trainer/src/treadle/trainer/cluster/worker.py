@@ -158,6 +158,7 @@ class Worker:
             devices=devices,
             host=self._host,
             routes=config.rollout.router_replay,
+            tokenizer=tokenizer,
         )
         self._sampler, self._asleep = await self._open_sampler.enter_async_context(opening), False
 

@@ -60,7 +60,7 @@ inline void differentiate(float* scores, float* grads, int keys, float lse, floa
 // [rows, parts * kv_heads, d]. So no two threads write one value, and the order of every sum is fixed.
 template <class T>
 void backward(const Problem& p, Layout grad, Layout dq, Layout dk, Layout dv, int parts) {
-  int chunk = p.chunk_queries(1, parts);
+  int chunk = p.chunk_queries(1, parts > 1 ? 2 * parts : 1), chunks = divide_up(p.queries(), chunk);
 #pragma omp parallel num_threads(p.threads)
   {
     Worker<T> worker(p, chunk, 1);
@@ -71,8 +71,10 @@ void backward(const Problem& p, Layout grad, Layout dq, Layout dk, Layout dv, in
     std::vector<float> lse(worker.capacity), mean_grad(worker.capacity);
 #pragma omp for schedule(dynamic) nowait
     for (int task = 0; task < parts * p.kv_heads; ++task) {
-      for (int first = task / p.kv_heads * chunk; first < p.queries(); first += parts * chunk) {
-        worker.start(task % p.kv_heads, first);
+      for (int index = 0; index < chunks; ++index) {
+        int turn = index % (2 * parts);  // there and back, since later queries see more keys
+        if (std::min(turn, 2 * parts - 1 - turn) != task / p.kv_heads) continue;
+        worker.start(task % p.kv_heads, index * chunk);
         d_stacked.clear(worker.capacity);
         worker.each_row([&](int row, int query, int head) {
           read_row(Heads<T>{grad}(query, head), d_output[row], p.dv);

@@ -5,7 +5,6 @@
 
 #include <array>
 #include <cmath>
-#include <memory>
 
 #include "attention_plan.h"
 #include "matmul.h"
@@ -42,22 +41,6 @@ struct Problem {
     int chunks = divide_up(queries(), divide_up(kChunkRows, span * group));
     return divide_up(queries(), divide_up(chunks, parts) * parts);
   }
-};
-
-// Rows of an odd number of cache lines, so that a column does not fall into a few cache sets.
-struct Scratch : Matrix<float> {
-  struct alignas(kCacheLine) Line {
-    float values[kCacheLine / sizeof(float)];
-  };
-  std::unique_ptr<Line[]> lines;
-
-  Scratch(int rows, int columns) {
-    int64_t count = divide_up(columns * sizeof(float), kCacheLine) | 1;
-    lines.reset(new Line[rows * count]);
-    data = reinterpret_cast<float*>(lines.get());
-    stride = count * kCacheLine / sizeof(float);
-  }
-  void clear(int rows) { std::fill_n(data, rows * stride, 0.f); }
 };
 
 template <class T>

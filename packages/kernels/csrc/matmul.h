@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <memory>
 #include <utility>
 
 #include "simd.h"
@@ -26,6 +27,22 @@ struct Matrix {
   T* operator[](int64_t row) const { return data + row * stride; }
   Matrix from(int64_t row, int64_t column = 0) const { return {(*this)[row] + column * step, stride, step}; }
   Matrix transposed() const { return {data, step, stride}; }
+};
+
+// Rows of an odd number of cache lines, so that a column does not fall into a few cache sets.
+struct Scratch : Matrix<float> {
+  struct alignas(kCacheLine) Line {
+    float values[kCacheLine / sizeof(float)];
+  };
+  std::unique_ptr<Line[]> lines;
+
+  Scratch(int rows, int columns) {
+    int64_t count = divide_up(columns * sizeof(float), kCacheLine) | 1;
+    lines.reset(new Line[rows * count]);
+    data = reinterpret_cast<float*>(lines.get());
+    stride = count * kCacheLine / sizeof(float);
+  }
+  void clear(int rows) { std::fill_n(data, rows * stride, 0.f); }
 };
 
 enum class Into { kReplace, kAdd };
@@ -68,9 +85,13 @@ template <class T, class Hook = NoHook>
 inline void multiply(Matrix<float> a, Matrix<T> b, Matrix<float> c, int rows, int depth, int columns,
                      Into into, Hook hook = {}) {
   for (int j = 0; j < columns; j += kPanel)
-    for (int i = 0; i < rows; i += kTileRows)
-      multiply_tile<kTileRows, kTileVecs>(a.from(i), b.from(0, j), c.from(i, j), rows - i, depth,
+    for (int i = 0, count; i < rows; i += count) {
+      // The last two tiles share their rows, since one of a few rows waits for its own sums.
+      int left = rows - i;
+      count = left <= kTileRows ? left : std::min(kTileRows, divide_up(left, 2));
+      multiply_tile<kTileRows, kTileVecs>(a.from(i), b.from(0, j), c.from(i, j), count, depth,
                                           divide_up(columns - j, kLanes), into, hook);
+    }
 }
 
 // Of two rows whose indices differ in `Bit`, exchanges that bit with the same bit of the lane index.

@@ -48,6 +48,8 @@ class FsdpBackend(Backend):
             loaded = models.read_placed(model, device, classifier=classifier)
         with self._sharding.whole_shapes() if self._sharding else contextlib.nullcontext():
             adapter = models.Adapter(loaded, model) if model.has_adapter else None
+        if device.type == "cpu" and not self._sharding and not model.compile:
+            models.take_over_linears(loaded)
         self._adapted = AdaptedWeights(adapter, model, self._exact, classifier) if adapter else None
         with self._sharding.streaming(loaded) if self._sharding else contextlib.nullcontext():
             models.adapt(loaded, model, classifier=classifier)
@@ -83,6 +85,8 @@ class FsdpBackend(Backend):
             trained = {name: p for name, p in self.network.named_parameters() if p.requires_grad}
             masters = {name: local(masters.get(name, parameter)) for name, parameter in trained.items()}
             self.optimizer = Optimizer(trained, masters, options, ranks)
+            if not self._sharding:
+                self.optimizer.attach_to_linears(self.network)
         self.memory = MemoryPlan(
             device, options, costs, self.optimizer, ranks.world, adapter=model.has_adapter
         )

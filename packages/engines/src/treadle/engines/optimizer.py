@@ -45,6 +45,12 @@ class Optimizer:
             if not is_sharded(parameter):  # FSDP adds those up itself
                 parameter.register_post_accumulate_grad_hook(functools.partial(self._collect, name))
 
+    def attach_to_linears(self, network: nn.Module) -> None:
+        """Lets `kernels.linear` add a weight's gradient straight to its sum."""
+        for path, layer in network.named_modules():
+            if type(layer) is nn.Linear and (name := f"{path}.weight") in self._parameters:
+                vars(layer)["add_product"] = functools.partial(self._add_product, name)
+
     def step(self, lr: float) -> Metrics:
         """Applies the gradient, unless it is not finite, and clears it."""
         gradients, self._gradients = self._gradients, {}
@@ -147,17 +153,27 @@ class Optimizer:
 
     def _collect(self, name: str, parameter: Tensor) -> None:
         gradient, parameter.grad = parameter.grad, None
-        assert gradient is not None
+        if gradient is None:  # it came by `_add_product`
+            return
         if name in self._gradients:
             self._gradients[name] += gradient
-        elif gradient.is_cpu:
-            # Made at once and for good, since among the activations they would fragment the heap.
-            if not self._buffers:
-                sizes = [master.numel() for master in self.masters.values()]
-                self._buffers = dict(zip(self.masters, torch.empty(sum(sizes)).split(sizes), strict=True))
-            self._gradients[name] = self._buffers[name].view_as(gradient).copy_(gradient)
         else:
-            self._gradients[name] = gradient.float()
+            self._gradients[name] = (
+                self._buffer(name).copy_(gradient) if gradient.is_cpu else gradient.float()
+            )
+
+    def _add_product(self, name: str, a: Tensor, b: Tensor) -> None:
+        if name in self._gradients:
+            self._gradients[name].addmm_(a, b)
+        else:
+            self._gradients[name] = torch.mm(a, b, out=self._buffer(name))
+
+    def _buffer(self, name: str) -> Tensor:
+        """All are made at once and for good, since among the activations they would fragment the heap."""
+        if not self._buffers:
+            sizes = [master.numel() for master in self.masters.values()]
+            self._buffers = dict(zip(self.masters, torch.empty(sum(sizes)).split(sizes), strict=True))
+        return self._buffers[name].view_as(self.masters[name])
 
 
 def _norm(tensors: Iterable[Tensor]) -> float:

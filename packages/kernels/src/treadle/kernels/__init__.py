@@ -1,9 +1,10 @@
 """Fused kernels. Each function picks its implementation from the device of its arguments."""
 
 from treadle.kernels.attention import Segments, attention
+from treadle.kernels.frozen_linear import FrozenLinear
 from treadle.kernels.head import Head, TokenStats, VocabSplit, head_loss, token_stats
 from treadle.kernels.layers import rms_norm, rotary, swiglu
-from treadle.kernels.linear import FrozenLinear
+from treadle.kernels.plain_linear import linear
 from treadle.kernels.replay import record
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "VocabSplit",
     "attention",
     "head_loss",
+    "linear",
     "record",
     "rms_norm",
     "rotary",

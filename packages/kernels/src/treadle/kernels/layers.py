@@ -4,19 +4,17 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from treadle.kernels import native, replay
 
-_TYPE_NAMES = {torch.float32: "float32", torch.bfloat16: "bfloat16"}
-_PLAIN = (Tensor, nn.Parameter)  # a subclass, such as DTensor, may have no memory of its own
 _NORM_BLOCK = 64  # rows in one partial sum of the weight's gradient
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Llama's norm over the last dimension: weight * x / sqrt(mean(x^2) + eps)."""
-    if not (_suits_extension(x, weight) and weight.ndim == 1 and x.shape[-1] == weight.numel()):
+    if not (native.takes(x, weight) and weight.ndim == 1 and x.shape[-1] == weight.numel()):
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
     if torch.is_grad_enabled():
@@ -26,7 +24,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """silu(gate) * up. The two halves of one product are read in place."""
-    if not (_suits_extension(gate, up) and gate.shape == up.shape):
+    if not (native.takes(gate, up) and gate.shape == up.shape):
         return F.silu(gate) * up
     if torch.is_grad_enabled():
         return _Swiglu.apply(gate, up)
@@ -42,7 +40,7 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """
     fits = cos.shape == sin.shape == (*x.shape[:-2], x.shape[-1]) and x.shape[-1] % 2 == 0
     constant = not (cos.requires_grad or sin.requires_grad)
-    if not (fits and constant and _suits_extension(x, cos) and _suits_extension(x, sin)):
+    if not (fits and constant and native.takes(x, cos) and native.takes(x, sin)):
         low, high = x.chunk(2, -1)
         return x * cos.unsqueeze(-2) + torch.cat([-high, low], -1) * sin.unsqueeze(-2)
     return _Rotary.apply(x, cos, sin) if torch.is_grad_enabled() else _rotate(x, cos, sin, transpose=False)
@@ -51,25 +49,10 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, *, transpose: bool) -> Tensor:
     x, cos, sin = x.contiguous(), cos.contiguous(), sin.contiguous()
     y, (heads, size) = torch.empty_like(x), x.shape[-2:]
-    function = getattr(native.extension(), "rotate_" + _TYPE_NAMES[x.dtype])
+    function = getattr(native.extension(), "rotate_" + native.TYPE_NAMES[x.dtype])
     addresses = x.data_ptr(), cos.data_ptr(), sin.data_ptr(), y.data_ptr()
     replay.call(function, *addresses, transpose, cos.numel() // size, heads, size, torch.get_num_threads())
     return y
-
-
-def _suits_extension(a: Tensor, b: Tensor) -> bool:
-    return (
-        not torch.compiler.is_compiling()  # the compiler fuses the plain form itself
-        and a.is_cpu
-        and b.is_cpu
-        and type(a) in _PLAIN
-        and type(b) in _PLAIN
-        and a.dtype == b.dtype
-        and a.dtype in _TYPE_NAMES
-        and a.ndim > 0
-        and a.numel() > 0
-        and native.extension() is not None
-    )
 
 
 def _run(kernel: str, inputs: tuple[Tensor, ...], count: int, *options: float) -> list[Tensor]:
@@ -92,7 +75,7 @@ def _run(kernel: str, inputs: tuple[Tensor, ...], count: int, *options: float) -
         arguments.append((x.data_ptr(), stride))
     outputs = [torch.empty_like(first, memory_format=torch.contiguous_format) for _ in range(count)]
     arguments += [y.data_ptr() for y in outputs]
-    function = getattr(native.extension(), kernel + _TYPE_NAMES[first.dtype])
+    function = getattr(native.extension(), kernel + native.TYPE_NAMES[first.dtype])
     replay.call(function, *arguments, *options, rows, width, torch.get_num_threads())
     return outputs
 

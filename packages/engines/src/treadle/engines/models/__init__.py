@@ -4,6 +4,7 @@ from treadle.engines.models.attention import Attend, cache_bytes_per_token, pack
 from treadle.engines.models.blocks import Recomputation, blocks_of, compile_blocks, compiles
 from treadle.engines.models.classifying import head_of
 from treadle.engines.models.device import collectives, compute_dtype, default_device, free_memory
+from treadle.engines.models.fusion import take_over_linears
 from treadle.engines.models.host import share_host, usable_cpus
 from treadle.engines.models.loading import (
     ModelOptions,
@@ -74,6 +75,7 @@ __all__ = [
     "single_row",
     "stop_ids",
     "stored_weights",
+    "take_over_linears",
     "takes_images",
     "tower_of",
     "usable_cpus",

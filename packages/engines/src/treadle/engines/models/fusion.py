@@ -1,4 +1,4 @@
-"""Runs the norm, gated layer and rotation that most families copy from Llama through fused kernels."""
+"""Runs linear layers, and the norm, gated layer and rotation that most copy from Llama, through kernels."""
 
 import functools
 import types
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from treadle.engines.models.rebinding import calls, rebound
-from treadle.kernels import rms_norm, rotary, swiglu
+from treadle.kernels import linear, rms_norm, rotary, swiglu
 
 _ROTATE = "apply_rotary_pos_emb"
 
@@ -24,6 +24,13 @@ def fuse_layers(model: nn.Module) -> None:
             module.forward = types.MethodType(_norm, module)
         elif _copies(module, LlamaMLP) and isinstance(module.act_fn, nn.SiLU | type(ACT2FN["silu"])):
             module.forward = types.MethodType(_gated, module)
+
+
+def take_over_linears(model: nn.Module) -> None:
+    """Runs the plain linear layers through `kernels.linear`, with a layer's `add_product` if it gets one."""
+    for module in model.modules():
+        if type(module) is nn.Linear and "forward" not in vars(module):
+            module.forward = types.MethodType(_linear, module)
 
 
 def fuse_rotations(model: nn.Module) -> None:
@@ -63,6 +70,10 @@ def _copies(module: nn.Module, original: type[nn.Module]) -> bool:
     return all(
         getattr(ours, part, None) == getattr(theirs, part) for part in ("co_code", "co_names", "co_consts")
     )
+
+
+def _linear(self: Any, x: Tensor) -> Tensor:
+    return linear(x, self.weight, self.bias, vars(self).get("add_product"))
 
 
 def _norm(self: Any, hidden_states: Tensor) -> Tensor:

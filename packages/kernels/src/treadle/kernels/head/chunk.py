@@ -149,7 +149,7 @@ class Chunk:
 
 def _passes(like: Tensor) -> ModuleType:
     """The fastest implementation of `rows` for this device and type."""
-    if like.is_cpu and like.dtype in rows_cpu.TYPE_NAMES and native.extension():
+    if like.is_cpu and like.dtype in native.TYPE_NAMES and native.extension():
         return rows_cpu
     if like.device.type in ("cuda", "npu") and importlib.util.find_spec("triton"):
         return importlib.import_module("treadle.kernels.head.rows_triton")

@@ -6,8 +6,6 @@ from torch import Tensor
 from treadle.kernels import native
 from treadle.kernels.head.rows import Scaling
 
-TYPE_NAMES = {torch.float32: "float32", torch.bfloat16: "bfloat16"}
-
 
 def moments(raw: Tensor, bias: Tensor | None, scaling: Scaling) -> Tensor:
     out = raw.new_empty(len(raw), 4, dtype=torch.float32)
@@ -20,6 +18,6 @@ def to_gradient(raw: Tensor, bias: Tensor | None, scaling: Scaling, terms: Tenso
 
 
 def _run(name: str, raw: Tensor, bias: Tensor | None, scaling: Scaling, table: Tensor) -> None:
-    kernel = getattr(native.extension(), f"{name}_{TYPE_NAMES[raw.dtype]}")
+    kernel = getattr(native.extension(), f"{name}_{native.TYPE_NAMES[raw.dtype]}")
     addresses = raw.data_ptr(), 0 if bias is None else bias.data_ptr(), table.data_ptr()
     kernel(*addresses, *raw.shape, *scaling, torch.get_num_threads())

@@ -27,7 +27,9 @@ def draw(logits: Tensor, jobs: Sequence[Job]) -> tuple[list[int], list[float]]:
     probs = (logits if plain else logits / temperature).softmax(-1)
 
     cut = [row for row, s in enumerate(settings) if s.top_p < 1 or ks[row] < vocabulary]
-    ids = _pick_among_all(probs, chance) if len(cut) < len(jobs) else torch.empty_like(chance, dtype=torch.long)
+    ids = (
+        _pick_among_all(probs, chance) if len(cut) < len(jobs) else torch.empty_like(chance, dtype=torch.long)
+    )
     if cut:
         rows = slice(None) if len(cut) == len(jobs) else torch.tensor(cut, device=logits.device)
         widest = max(ks[row] for row in cut)

@@ -76,8 +76,10 @@ class NativeSampler:
         self._meeting: torch.distributed.TCPStore | None = None
         self._options = options or NativeOptions()
         self._device = device or models.default_device()
-        freezes = self._device.type == "cpu" and not model.compile and not model.has_adapter
-        self._model = models.load_model(model, self._device, repack if freezes else None)
+        eager_cpu = self._device.type == "cpu" and not model.compile
+        freezes = eager_cpu and not model.has_adapter
+        prepare = repack if freezes else models.take_over_linears if eager_cpu else None
+        self._model = models.load_model(model, self._device, prepare)
         self._store = WeightStore(self._model, adapter=model.has_adapter)
         self._model.requires_grad_(False)
         self._shares_base = model.has_adapter  # with engines, so it is neither repacked nor moved

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from treadle.kernels.linear import FrozenLinear
+from treadle.kernels import FrozenLinear
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 

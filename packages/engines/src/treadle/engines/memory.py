@@ -100,8 +100,7 @@ class MemoryPlan:
         *,
         adapter: bool = False,
     ) -> None:
-        # Each pass adds to the whole gradient. An adapter's is small, so small passes cost it little time.
-        self._cpu_tokens = 384 if adapter else 1408
+        self._adapter = adapter
         self._ranks = ranks
         self._device = device
         self._costs = costs
@@ -129,7 +128,9 @@ class MemoryPlan:
         if self._asked_tokens:
             return min(self._asked_tokens, self._token_limit)
         # Past these sizes the products run no faster. A longer prompt is repeated in fewer passes.
-        budget = max(self._cpu_tokens, min(3 * prompt, 4096)) if self._device.type == "cpu" else 16384
+        # Each pass also adds to the whole gradient. An adapter's is small, so its passes may be.
+        least = min(max(384, 6 * prompt), 1408) if self._adapter else 1408
+        budget = max(least, min(3 * prompt, 4096)) if self._device.type == "cpu" else 16384
         if self._costs and not self._recompute:
             # Passes too small to share a prompt, or to fill the device, cost more than recomputation.
             floor = 0 if self._recompute is False else max(2 * prompt, budget // 8)

@@ -16,7 +16,9 @@ AddProduct = Callable[[Tensor, Tensor], None]
 _FEW_ROWS = 64  # with more, the kernel is known to match the library's product only on AVX2
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, add_product: AddProduct | None = None) -> Tensor:
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, add_product: AddProduct | None = None
+) -> Tensor:
     """`F.linear`. In float32 on the CPU it is two to three times as fast for a few rows.
 
     With `add_product`, the backward pass may call that and give autograd no gradient for the weight, which

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_BLANKS = (torch.ops.aten.empty, torch.ops.aten.empty_like, torch.ops.aten.new_empty)
+_NO_WORK = [getattr(torch.ops.aten, name) for name in ("empty", "empty_like", "new_empty", "_unsafe_view")]
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _PRODUCTS = ("aten::mm", "mkldnn::_linear_pointwise")
 _HOST_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)  # no operator shows these
@@ -83,7 +83,7 @@ class _Tape(TorchDispatchMode):
                 return func.decompose(*args, **kwargs)
         result = func(*args, **kwargs)
         self._kept.append(result)
-        if func.is_view or func.overloadpacket in _BLANKS:
+        if func.is_view or func.overloadpacket in _NO_WORK:
             return result
         again = functools.partial(func, *args, **kwargs)
         if _depends_on_data(func, args) or not isinstance(result, Tensor | tuple):

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import safetensors.torch
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle.engines.models.blocks import blocks_of
+from treadle.kernels import linear
 from treadle.protocol import UserError
 
 if TYPE_CHECKING:
@@ -141,8 +141,8 @@ def _adapted(layer: Any, x: Tensor) -> Tensor:
     The base's product comes last, so that recomputing what the adapter saves stops short of it.
     """
     down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-    low = F.linear(x.to(down.dtype), down) * layer.scaling["default"]  # a router may compute in float32
-    return F.linear(low, up).to(x.dtype).add_(layer.base_layer(x))
+    low = linear(x.to(down.dtype), down) * layer.scaling["default"]  # a router may compute in float32
+    return linear(low, up).to(x.dtype).add_(layer.base_layer(x))
 
 
 def _new_config(model: PreTrainedModel, options: ModelOptions) -> Any:

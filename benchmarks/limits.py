@@ -127,14 +127,16 @@ def seconds(step: Callable[[], object], device: torch.device) -> float:
 
 
 def _product_rate(device: torch.device) -> float:
-    """The better of torch's product, and one with a weight that is packed ahead."""
-    square = torch.randn(*[1024 if device.type == "cpu" else 8192] * 2, device=device)
+    """The best of torch's product, and those with a weight that is packed ahead, of many rows and of few."""
+    square = torch.randn(*[960 if device.type == "cpu" else 8192] * 2, device=device)
     square = square.to(models.compute_dtype("auto", device))
 
-    def rate(product: Callable[[torch.Tensor], object]) -> float:
-        return 10 * 2 * len(square) ** 3 / seconds(lambda: [product(square) for _ in range(10)], device)
+    def rate(product: Callable[[torch.Tensor], object], parts: int) -> float:
+        inputs = 10 * square.chunk(parts)
+        return 10 * 2 * len(square) ** 3 / seconds(lambda: [product(x) is None for x in inputs], device)
 
-    return max(rate(square.matmul), rate(FrozenLinear(square, None)))
+    packed = FrozenLinear(square, None)
+    return max(rate(square.matmul, 1), rate(packed, 1), rate(packed, 10))
 
 
 def _bandwidth(device: torch.device) -> float:

@@ -47,7 +47,7 @@ def test_an_adapter_trains_as_in_peft_and_its_export_reloads(family, targets, fo
     torch.testing.assert_close(plain_logp(tiny_models.plain(tmp_path)), logp_of(engine), **CLOSE)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_text", "phimoe"])
 def test_a_new_adapter_starts_at_the_base_and_peft_reads_it(family, tmp_path):
     engine = make_engine(family, lora_rank=2, lora_alpha=6)
     base = plain_logp(tiny_models.plain(tiny_models.folder(family)))

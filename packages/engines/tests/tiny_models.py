@@ -70,6 +70,11 @@ _FAMILIES |= {
     | _EXPERTS
     | {"num_experts": 4, "shared_expert_intermediate_size": 16},
 }
+_FAMILIES |= {
+    "phimoe": _SIZES | {"num_local_experts": 4},  # its router is a kind of nn.Linear
+    # Outside training it divides the weights of later layers, in place.
+    "rwkv": {"hidden_size": 32, "num_hidden_layers": 3, "rescale_every": 2},
+}
 PACKED = ["llama", "qwen2", "qwen3", "gemma2", "gpt2", "granite", "qwen3_moe"]
 
 _HOME = tempfile.TemporaryDirectory()

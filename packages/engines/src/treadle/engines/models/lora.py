@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.engines.models.blocks import blocks_of
+from treadle.engines.models.routing import is_router
 from treadle.kernels import linear
 from treadle.protocol import UserError
 
@@ -151,7 +152,7 @@ def _new_config(model: PreTrainedModel, options: ModelOptions) -> Any:
 
     inside = {module for block in blocks_of(model) for module in block.modules()}
     layers = {n: m for n, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D)}
-    names = [name for name, layer in layers.items() if layer in inside]
+    names = [name for name, layer in layers.items() if layer in inside and not is_router(layer)]
     if targets := options.lora_targets:
         names += [name for name, layer in layers.items() if layer is model.get_output_embeddings()]
         found = [[name for name in names if f".{name}".endswith(f".{target}")] for target in targets]

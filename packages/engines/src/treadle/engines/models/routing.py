@@ -107,8 +107,12 @@ def routed_layers(model: PreTrainedModel) -> list[int]:
     return [int(number) for name in _named_routers(model) for number in re.findall(r"layers\.(\d+)\.", name)]
 
 
+def is_router(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Router")
+
+
 def _named_routers(model: PreTrainedModel) -> dict[str, nn.Module]:
-    return {name: part for name, part in model.named_modules() if type(part).__name__.endswith("Router")}
+    return {name: part for name, part in model.named_modules() if is_router(part)}
 
 
 def take_over_routers(model: PreTrainedModel) -> None:

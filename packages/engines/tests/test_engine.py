@@ -335,6 +335,13 @@ def test_the_export_holds_the_masters_and_keeps_its_ties(family, tmp_path):
     assert math.isfinite(engine.update(make_batch(), WEIGHTED)["grad_norm"])
 
 
+def test_a_model_that_would_rescale_its_weights_is_exported_as_it_came(tmp_path):
+    make_engine("rwkv").export(tmp_path)
+    torch.testing.assert_close(
+        *(tiny_models.plain(at).state_dict() for at in (tmp_path, tiny_models.folder("rwkv")))
+    )
+
+
 def test_a_generation_config_that_transformers_would_not_save_is_exported_as_it_is(tmp_path):
     source = shutil.copytree(tiny_models.folder(), tmp_path / "source")
     (source / "generation_config.json").write_text('{"temperature": 0.6, "eos_token_id": [1, 2]}')

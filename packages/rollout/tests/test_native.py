@@ -80,6 +80,16 @@ def test_log_probs_and_greedy_tokens_equal_plain_transformers(family):
         assert completion.tokens == plain_logp(model, request, completion).argmax(-1).tolist()
 
 
+@pytest.mark.parametrize("overrides", [{}, {"rescale_every": 2}])
+def test_a_model_that_changes_its_weights_in_its_first_pass_is_repacked_rightly(overrides):
+    path, requests = tiny_models.folder("rwkv"), make_requests(3)
+    sampler = NativeSampler(
+        ModelOptions(path=path, dtype="float32", overrides=overrides), device=torch.device("cpu")
+    )
+    for request, completion in zip(requests, generate(sampler, requests), strict=True):
+        assert_logp_is_plain(tiny_models.plain(path), request, completion)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("family", ["qwen3_5_text", "bloom", "mamba"])
 def test_models_that_cannot_pack_still_decode_from_a_cache_in_one_batch(family, dtype):

@@ -92,6 +92,8 @@ def load_config(options: ModelOptions, *, classifier: bool = False) -> PreTraine
     usual = auto in getattr(config, "auto_map", {}) or type(config) in getattr(transformers, known)
     if not usual and (classifier or not takes_images(config)):
         raise UserError(f"model.path: {options.path} is a {config.model_type} model, not a {kind}.")
+    if config.model_type == "rwkv":  # to suit float16 it would halve weights in place, which we then export
+        config.rescale_every = 0
     _override(config, options.overrides, "model.overrides")
     return config
 

@@ -51,6 +51,7 @@ class WeightStore:
         layers = _linears(self._model)
         for path, layer in layers.items():
             frozen, transposed = layer.forward.__self__, type(layer) is not nn.Linear
+            frozen.load(layer.weight.T if transposed else layer.weight, layer.bias)  # a pass may change them
             self._model.set_submodule(path, frozen)
             entry = _Frozen(frozen, transposed, name_of.get(layer.bias))
             self._frozen.setdefault(name_of[layer.weight], []).append(entry)

@@ -157,23 +157,23 @@ class Optimizer:
             return
         if name in self._gradients:
             self._gradients[name] += gradient
+        elif gradient.is_cpu:
+            self._gradients[name] = self._buffer(name).view_as(gradient).copy_(gradient)
         else:
-            self._gradients[name] = (
-                self._buffer(name).copy_(gradient) if gradient.is_cpu else gradient.float()
-            )
+            self._gradients[name] = gradient.float()
 
     def _add_product(self, name: str, a: Tensor, b: Tensor) -> None:
         if name in self._gradients:
             self._gradients[name].addmm_(a, b)
         else:
-            self._gradients[name] = torch.mm(a, b, out=self._buffer(name))
+            self._gradients[name] = torch.mm(a, b, out=self._buffer(name).view(len(a), -1))
 
     def _buffer(self, name: str) -> Tensor:
         """All are made at once and for good, since among the activations they would fragment the heap."""
         if not self._buffers:
             sizes = [master.numel() for master in self.masters.values()]
             self._buffers = dict(zip(self.masters, torch.empty(sum(sizes)).split(sizes), strict=True))
-        return self._buffers[name].view_as(self.masters[name])
+        return self._buffers[name]
 
 
 def _norm(tensors: Iterable[Tensor]) -> float:

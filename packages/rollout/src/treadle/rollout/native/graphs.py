@@ -94,6 +94,10 @@ class CpuGraphs(DecodeGraphs):
 
     _missed = 0
 
+    def clear(self) -> None:
+        super().clear()
+        self._missed = 0
+
     def _new_capture(self, device: torch.device) -> Capture:
         return record
 

@@ -49,7 +49,11 @@ async def ray_cluster(
 
         launched = {role: [launch(role, index) for index in range(len(own))] for role, own in places.items()}
         if meanwhile:
-            await meanwhile()
+            try:
+                await meanwhile()
+            except UserError:  # a worker that is ended while it imports would print a traceback
+                await all_of(remote.ask("missing", []) for own in launched.values() for remote in own)
+                raise
         common, sources = config.for_workers(), shipping.sources_of(config)
 
         async def start(remote: _Remote) -> _Remote:

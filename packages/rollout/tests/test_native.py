@@ -12,7 +12,7 @@ from treadle.engines.models import ImageProcessor, ModelOptions
 from treadle.protocol import Request, SameProcess, Sampling, UserError, Weights
 from treadle.rollout import NativeOptions, NativeSampler
 from treadle.rollout.job import Job
-from treadle.rollout.native import recurrence
+from treadle.rollout.native import graphs, recurrence
 from treadle.rollout.native.experts import FrozenExperts, frozen_experts
 
 STOPS = {tiny_models.EOS, tiny_models.END_OF_TURN}
@@ -273,7 +273,8 @@ def test_abort_returns_partial_output_and_leaves_the_others_alone(family):
 
 
 @pytest.mark.parametrize("reset_cache", [True, False])
-def test_abort_of_all_empties_the_cache_unless_the_caller_declines(reset_cache):
+def test_abort_of_all_empties_the_cache_unless_the_caller_declines(reset_cache, monkeypatch):
+    monkeypatch.setattr(graphs, "_CPU_ROWS", 0)  # a graph's spare rows would count as tokens
     sampler, seen = make_sampler(endless=True), []
     sampler._model.get_input_embeddings().register_forward_hook(
         lambda _, ids, __: seen.append(ids[0].numel())

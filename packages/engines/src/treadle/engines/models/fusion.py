@@ -29,8 +29,8 @@ def fuse_layers(model: nn.Module) -> None:
 def take_over_linears(model: nn.Module) -> None:
     """Runs the plain linear layers through `kernels.linear`, with a layer's `add_product` if it gets one."""
     for module in model.modules():
-        if type(module) is nn.Linear and "forward" not in vars(module):
-            module.forward = types.MethodType(_linear, module)
+        if type(module) is nn.Linear:
+            vars(module).setdefault("forward", types.MethodType(_linear, module))
 
 
 def fuse_rotations(model: nn.Module) -> None:

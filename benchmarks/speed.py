@@ -58,8 +58,8 @@ FEATURES: dict[str, dict[str, Case]] = {
         steps.asynchronous, ("tiny", (4, 4, 16), 16, [1, 4]), ("dense", (2, 8, 48), 5, [1])
     ),
     "ray": sizes(steps.ray, (SHAPES["small"],), (SHAPES["large"],)),
-    "sft": sizes(steps.offline, ("sft", "SmolLM2", 8, 0, "4"), ("sft", "SmolLM2", 4, 8, "1")),
-    "dpo": sizes(steps.offline, ("dpo", "SmolLM2", 8, 0, "1"), ("dpo", "SmolLM2", 4, 8, "1")),
+    "sft": sizes(steps.offline, ("sft", "SmolLM2", 8, 0, "2"), ("sft", "SmolLM2", 4, 8, "1")),
+    "dpo": sizes(steps.offline, ("dpo", "SmolLM2", 8, 0, "2"), ("dpo", "SmolLM2", 4, 8, "1")),
     "reward_model": sizes(
         steps.offline, ("reward_model", "dense", 8, 0, "2"), ("reward_model", "dense", 4, 8, "1")
     ),
